@@ -1,0 +1,1 @@
+"""Offline-first, differentially private federated learning."""

@@ -1,0 +1,1 @@
+"""The agent's role: hold records, train on them, and take in the hub's models."""

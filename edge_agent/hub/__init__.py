@@ -1,0 +1,1 @@
+"""The hub's role: enrol agents, aggregate their updates and publish versions."""

@@ -1,0 +1,1 @@
+"""What agents and hubs share: the gate, the post and the daemon."""

@@ -1,0 +1,1 @@
+"""Tiers, the ledger and the randomness that the privacy promise rests on."""

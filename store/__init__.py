@@ -1,0 +1,1 @@
+"""What is remembered? Checkpoints, records, ledger, outbox, inbox and audit log."""

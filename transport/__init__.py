@@ -1,0 +1,1 @@
+"""How do bytes move? Identities, sealed bundles, the link protocol, UDP and courier."""
