@@ -1,0 +1,5 @@
+"""The one error that this package raises for bad input."""
+
+
+class TransportError(ValueError):
+    """A key, bundle or datagram cannot be used. The message says why, in words for an operator."""
