@@ -1,0 +1,86 @@
+"""Poisson sampling and Gaussian noise from a cryptographic generator.
+
+Whoever can predict the sample or the noise can subtract it, so both come from the AES-256-CTR
+key stream and never from torch's or NumPy's generators.
+"""
+
+import math
+import os
+from typing import TYPE_CHECKING
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    import torch
+
+KEY_BYTES = 32
+_PAIRS_A_BLOCK = 1 << 14  # a block's intermediate arrays stay in the processor's cache
+
+
+class Randomness:
+    """One stream of secret randomness. Not to be shared between threads or across a fork.
+
+    The operating system supplies the key. Pass one only in tests and simulations: two runs with
+    the same key draw the same noise, and their difference has none.
+    """
+
+    def __init__(self, key: bytes | None = None) -> None:
+        if key is None:
+            key = os.urandom(KEY_BYTES)
+        if len(key) != KEY_BYTES:
+            raise ValueError(f"the key must be {KEY_BYTES} bytes, not {len(key)}")
+        self._stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+
+    def poisson_sample(self, count: int, rate: float) -> NDArray[np.int64]:
+        """Sorted indices below `count`, each included independently with probability `rate`.
+
+        The gaps between chosen indices are geometric, so the cost follows the number chosen.
+        """
+        if count < 0 or not 0 <= rate <= 1:
+            raise ValueError(f"cannot sample {count} records at rate {rate}")
+        if rate == 1:
+            return np.arange(count, dtype=np.int64)
+        # Rounding must err towards sampling less than the ledger was charged for.
+        rate = rate * (1 - 2.0**-32) - 2.0**-52
+        if rate <= 0 or count == 0:
+            return np.empty(0, dtype=np.int64)
+
+        parts = []
+        last = -1
+        while last < count:
+            expected = (count - last) * rate
+            draws = int(expected + 2 * math.sqrt(expected)) + 4
+            uniform = (self._words(draws) + 0.5) * 2.0**-64
+            skipped = np.minimum(np.log(uniform) / math.log1p(-rate), count).astype(np.int64)
+            parts.append(last + np.cumsum(skipped + 1))
+            last = int(parts[-1][-1])
+        chosen = np.concatenate(parts)
+        return chosen[: np.searchsorted(chosen, count)]
+
+    def normal(self, count: int) -> "torch.Tensor":
+        """`count` standard normal values as float32 on the CPU, by the Box–Muller transform.
+
+        A radius takes 64 random bits, so the tails reach 9.4σ. With the 24 bits of a float32
+        uniform they would end at 5.8σ, and a value beyond that would betray a record.
+        """
+        import torch  # sampling alone must not load torch
+
+        pairs = (count + 1) // 2
+        values = np.empty(2 * pairs, dtype=np.float32)
+        for start in range(0, pairs, _PAIRS_A_BLOCK):
+            size = min(_PAIRS_A_BLOCK, pairs - start)
+            # Signed integers convert faster, and floats keep their precision near zero, where
+            # the tails are made.
+            uniform = np.abs(self._words(size).view(np.int64).astype(np.float32))
+            radius = np.sqrt(-2 * np.log((uniform + 0.5) * 2.0**-63))
+            turns = self._words((size + 1) // 2).view(np.int32)[:size]
+            angle = turns.astype(np.float32) * (math.pi * 2.0**-31)
+            block = values[2 * start : 2 * (start + size)]
+            np.multiply(radius, np.cos(angle), out=block[:size])
+            np.multiply(radius, np.sin(angle), out=block[size:])
+        return torch.from_numpy(values[:count])
+
+    def _words(self, count: int) -> NDArray[np.uint64]:
+        return np.frombuffer(self._stream.update(bytes(8 * count)), dtype=np.uint64)
