@@ -12,7 +12,7 @@ LATEST = 32503680000.0  # 3000
 
 # English whatever the locale, so not the calendar module's names.
 _MONTH_NAMES = (
-    "january february march april may june july august september october november december"  # noqa: E501
+    "january february march april may june july august september october november december"
 )
 _MONTHS = {
     name[:letters]: number

@@ -68,7 +68,7 @@ class Once:
 
 @dataclass(frozen=True)
 class Repeating:
-    """Open for `length` once every `period`. A daily window has its first start on 1 January 1970."""
+    """Open for `length` once every `period`. A daily window first starts on 1 January 1970."""
 
     first_start: float
     length: float
