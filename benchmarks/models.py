@@ -1,0 +1,118 @@
+"""The models that the benchmarks train. Each has ten classes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+CLASSES = 10
+VOCABULARY = 2000
+TOKENS = 32
+
+
+def linear() -> nn.Module:
+    """A head on 2,048 features."""
+    return nn.Linear(2048, CLASSES)
+
+
+def mlp() -> nn.Module:
+    """784-512-256-10: 535,818 parameters."""
+    return nn.Sequential(
+        nn.Flatten(),
+        nn.Linear(784, 512),
+        nn.ReLU(),
+        nn.Linear(512, 256),
+        nn.ReLU(),
+        nn.Linear(256, CLASSES),
+    )
+
+
+def small_cnn() -> nn.Module:
+    """For 1×28×28 images: 26,010 parameters."""
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 8, stride=2, padding=2),
+        nn.Tanh(),
+        nn.MaxPool2d(2, stride=1),
+        nn.Conv2d(16, 32, 4, stride=2),
+        nn.Tanh(),
+        nn.MaxPool2d(2, stride=1),
+        nn.Flatten(),
+        nn.Linear(512, 32),
+        nn.Tanh(),
+        nn.Linear(32, CLASSES),
+    )
+
+
+def group_norm_cnn() -> nn.Module:
+    """Four 3×3 blocks of 32 to 256 channels, for 3×32×32 images: 521,866 parameters."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in ((3, 32), (32, 64), (64, 128), (128, 256)):
+        layers += [
+            nn.Conv2d(inputs, outputs, 3, padding=1),
+            nn.GroupNorm(8, outputs),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+        ]
+    head = [nn.Flatten(), nn.Linear(1024, 128), nn.ReLU(), nn.Linear(128, CLASSES)]
+    return nn.Sequential(*layers, *head)
+
+
+class _Block(nn.Module):
+    """Written from plain layers, because Opacus refuses `nn.MultiheadAttention`."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.merge = nn.Linear(width, width)
+        self.feed = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        projected = self.project(x).unflatten(2, (3, self.heads, -1))
+        query, key, value = projected.permute(2, 0, 3, 1, 4).unbind()
+        attended = nn.functional.scaled_dot_product_attention(query, key, value)
+        x = x + self.merge(attended.transpose(1, 2).flatten(2))
+        return x + self.feed(x)
+
+
+class _Transformer(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.words = nn.Embedding(VOCABULARY, width)
+        self.positions = nn.Embedding(TOKENS, width)
+        self.blocks = nn.Sequential(_Block(width, 4), _Block(width, 4), nn.LayerNorm(width))
+        self.head = nn.Linear(width, CLASSES)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        places = torch.arange(TOKENS, device=tokens.device).repeat(len(tokens), 1)
+        return self.head(self.blocks(self.words(tokens) + self.positions(places)).mean(1))
+
+
+def small_transformer() -> nn.Module:
+    """Two blocks of width 128 on 32 tokens: 658,186 parameters."""
+    return _Transformer(128)
+
+
+@dataclass(frozen=True)
+class Workload:
+    build: Callable[[], nn.Module]
+    record_shape: tuple[int, ...]
+    tokens: bool = False
+
+    def batch(self, records: int) -> tuple[Tensor, Tensor]:
+        """Random inputs and labels."""
+        shape = (records, *self.record_shape)
+        inputs = torch.randint(VOCABULARY, shape) if self.tokens else torch.randn(shape)
+        return inputs, torch.randint(CLASSES, (records,))
+
+
+WORKLOADS = {
+    "linear": Workload(linear, (2048,)),
+    "mlp": Workload(mlp, (784,)),
+    "small-cnn": Workload(small_cnn, (1, 28, 28)),
+    "group-norm-cnn": Workload(group_norm_cnn, (3, 32, 32)),
+    "transformer": Workload(small_transformer, (TOKENS,), tokens=True),
+}

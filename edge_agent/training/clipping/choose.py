@@ -1,0 +1,127 @@
+"""Examines a model on synthetic records, and picks the fastest path that is exact for it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from edge_agent.errors import BadInput
+from edge_agent.training.clipping.clipper import Clipper, gradient_of_record, trainable
+from edge_agent.training.clipping.gradients import bytes_held
+from edge_agent.training.clipping.one_pass import RecordLoss, gradients_in_one_pass
+from edge_agent.training.clipping.state import Snapshot
+from edge_agent.training.clipping.validate import (
+    Loss,
+    close,
+    draws_randomness,
+    precision,
+    set_training_mode,
+    validate,
+)
+
+_CPU_CHUNK_BYTES = 16 << 20  # about a last-level cache
+_GPU_CHUNK_BYTES = 512 << 20
+
+
+def choose_clipper(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> Clipper:
+    """Put `model` in the mode for private training, and return its clipper.
+
+    `inputs` and `targets` are a few synthetic records: real ones would make the choice, and any
+    refusal, depend on private data. Raises `BadInput` for a model that can't be trained privately.
+    """
+    if min(len(inputs), len(targets)) < 2:
+        raise ValueError("checking a model takes at least two synthetic records")
+    set_training_mode(model)
+    devices = [inputs.device] if inputs.device.type == "cuda" else []
+    with torch.random.fork_rng(devices), torch.enable_grad():
+        record_loss = validate(model, loss, inputs, targets)
+        snapshot = Snapshot(model)
+        try:
+            chunk_records, copy_records = _plan(model, record_loss, inputs, targets)
+            snapshot.restore()
+            _compare_paths(model, record_loss, inputs, targets)
+        except BadInput:
+            raise
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            return Clipper(model, record_loss, chunk_records=None, reason=reason)
+        finally:
+            snapshot.restore()
+    return Clipper(model, record_loss, chunk_records=chunk_records, copy_records=copy_records)
+
+
+def _plan(
+    model: nn.Module, record_loss: RecordLoss, inputs: Tensor, targets: Tensor
+) -> tuple[int, bool]:
+    """The records in a chunk, and whether the model writes to the records that it is given."""
+    parameters = trainable(model)
+    records, labels = inputs.clone(), targets.clone()
+    gradients = gradients_in_one_pass(record_loss, parameters, records, labels)
+    writes = bool(records._version or labels._version)
+
+    with _CountBytes() as activations:
+        record_loss(records[0], labels[0])
+    record_bytes = activations.total + sum(map(bytes_held, gradients.values())) // len(inputs)
+    budget = _CPU_CHUNK_BYTES if inputs.device.type == "cpu" else _GPU_CHUNK_BYTES
+    # Every chunk reads all the weights, so a large model needs large chunks.
+    budget = max(budget, 8 * sum(parameter.nbytes for parameter in model.parameters()))
+    return max(1, budget // record_bytes), writes
+
+
+def _compare_paths(
+    model: nn.Module, record_loss: RecordLoss, inputs: Tensor, targets: Tensor
+) -> None:
+    """Raise unless one pass gives each record the gradient and the norm that autograd gives it."""
+
+    def is_random() -> bool:
+        return draws_randomness(
+            lambda: record_loss(inputs[0].clone(), targets[0].clone()), inputs.device
+        )
+
+    if is_random():
+        model.eval()  # the paths draw dropout masks differently; the caller restores the mode
+        if is_random():
+            raise ArithmeticError("the model is random in eval mode, so it cannot be checked")
+
+    parameters = trainable(model)
+    tolerance = precision(model)
+    snapshot = Snapshot(model)
+    fast = gradients_in_one_pass(record_loss, parameters, inputs.clone(), targets.clone())
+    for index, (record, target) in enumerate(zip(inputs, targets, strict=True)):
+        snapshot.restore()
+        expected = gradient_of_record(record_loss, parameters, record.clone(), target.clone())
+        norm = torch.stack([each.norm() for each in expected.values()]).norm()
+        if not norm.isfinite():
+            continue
+        for at in fast.keys() | expected.keys():
+            found = torch.zeros_like(parameters[at], dtype=torch.float32)
+            found = found.contiguous()
+            if at in fast:
+                with torch.no_grad():
+                    alone = fast[at].only(torch.tensor([index], device=found.device))
+                    alone.add_to(found, found.new_ones(1))
+                    if alone.squared_norms().sqrt() < found.norm() - tolerance * norm:
+                        raise ArithmeticError("one pass underestimates a gradient's norm")
+            if not close(found, expected.get(at, torch.zeros_like(found)), tolerance, norm):
+                raise ArithmeticError("one pass and plain autograd give different gradients")
+
+
+class _CountBytes(TorchFunctionMode):
+    """Adds up the sizes of the results of the torch functions that are called."""
+
+    total = 1
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for part in result if isinstance(result, tuple) else (result,):
+            if isinstance(part, Tensor) and part._base is None:
+                self.total += part.numel() * part.element_size()
+        return result

@@ -1,0 +1,171 @@
+"""Clips and sums per-record gradients, a chunk at a time."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from edge_agent.errors import BadInput
+from edge_agent.training.clipping.gradients import Gradients, Whole
+from edge_agent.training.clipping.one_pass import RecordLoss, gradients_in_one_pass
+from edge_agent.training.clipping.state import Snapshot
+
+log = logging.getLogger(__name__)
+
+ONE_PASS = "one pass"
+ONE_AT_A_TIME = "one record at a time"
+
+_OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
+
+
+class Clipper:
+    """Made by `choose_clipper`, for one model and loss.
+
+    `dropped` counts the records that have contributed zero because their gradient was not finite
+    or the model raised on them. It comes from raw records, so it must stay on the platform.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        record_loss: RecordLoss,
+        *,
+        chunk_records: int | None,
+        copy_records: bool = True,
+        reason: str = "",
+    ) -> None:
+        self.name = ONE_AT_A_TIME if chunk_records is None else ONE_PASS
+        self.reason = reason  # why the fast path is not in use
+        self.chunk_records = chunk_records
+        self.dropped = 0
+        self._model = model
+        self._record_loss = record_loss
+        self._copy_records = copy_records
+        self._parameters = trainable(model)
+        self._sizes = [parameter.numel() for parameter in self._parameters]
+        self._modes = [(module, module.training) for module in model.modules()]
+        self._warned = False
+
+    def clipped_sum(self, inputs: Tensor, targets: Tensor, clip_norm: float) -> Tensor:
+        """The flat float32 sum of the records' gradients, each at most `clip_norm` long."""
+        if not 0 < clip_norm < math.inf:
+            raise ValueError(f"the clipping norm must be positive and finite, not {clip_norm}")
+        if len(inputs) != len(targets):
+            raise ValueError(f"{len(inputs)} inputs do not match {len(targets)} targets")
+        device = self._parameters[0].device
+        flat = torch.zeros(sum(self._sizes), dtype=torch.float32, device=device)
+        if len(inputs) == 0:
+            return flat
+        parts = zip(flat.split_with_sizes(self._sizes), self._parameters, strict=True)
+        totals = [part.view(parameter.shape) for part, parameter in parts]
+
+        chunks = math.ceil(len(inputs) / (self.chunk_records or len(inputs)))
+        pairs = zip(inputs.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
+        for module, training in self._modes:  # the caller may have evaluated in between
+            if module.training != training:
+                module.training = training
+        snapshot = Snapshot(self._model)
+        for chunk in pairs:
+            records, labels = (t.detach().to(device, copy=self._copy_records) for t in chunk)
+            gradients = self._try_one_pass(records, labels, snapshot)
+            if gradients is None:
+                self._add_one_at_a_time(*chunk, totals, clip_norm, snapshot)
+            else:
+                self._add_clipped(gradients, totals, clip_norm)
+        return flat
+
+    def _try_one_pass(
+        self, inputs: Tensor, targets: Tensor, snapshot: Snapshot
+    ) -> dict[int, Gradients] | None:
+        if self.chunk_records is None:
+            return None
+        try:
+            with torch.enable_grad():
+                return gradients_in_one_pass(self._record_loss, self._parameters, inputs, targets)
+        except _OUT_OF_MEMORY:
+            raise
+        except Exception:
+            return None  # one bad record, such as a label out of range, fails its whole chunk
+        finally:
+            snapshot.restore()
+
+    def _add_one_at_a_time(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        totals: Sequence[Tensor],
+        clip_norm: float,
+        snapshot: Snapshot,
+    ) -> None:
+        # Here the model may take branches that no check has seen, and write to itself in them.
+        weights = Snapshot(self._model, parameters=True)
+        device = totals[0].device
+        for pair in zip(inputs, targets, strict=True):
+            record, target = (t.detach().to(device, copy=True) for t in pair)
+            try:
+                found = gradient_of_record(self._record_loss, self._parameters, record, target)
+            except _OUT_OF_MEMORY:
+                raise
+            except Exception as error:
+                # Failing the run would tell the hub that such a record exists.
+                self._drop(1, f"the model raised {type(error).__name__}: {error}")
+                continue
+            finally:
+                snapshot.restore()
+            gradients: dict[int, Gradients] = {
+                at: Whole(gradient.unsqueeze(0)) for at, gradient in found.items()
+            }
+            self._add_clipped(gradients, totals, clip_norm)
+        if changed := weights.changed():
+            weights.restore()
+            raise changes_itself(changed)
+
+    @torch.no_grad()
+    def _add_clipped(
+        self, gradients: dict[int, Gradients], totals: Sequence[Tensor], clip_norm: float
+    ) -> None:
+        if not gradients:
+            return
+        squares = torch.stack([each.squared_norms() for each in gradients.values()]).sum(0)
+        finite = squares.isfinite()
+        if not finite.all():
+            # Zero times NaN is NaN, so these records have to be taken out, not scaled.
+            self._drop(int((~finite).sum()), "its gradient is not finite")
+            if not finite.any():
+                return
+            squares = squares[finite]
+            gradients = {at: each.only(finite) for at, each in gradients.items()}
+        scales = (clip_norm / squares.sqrt_()).clamp_(max=1)
+        for at, each in gradients.items():
+            each.add_to(totals[at], scales)
+
+    def _drop(self, count: int, why: str) -> None:
+        self.dropped += count
+        if not self._warned:
+            self._warned = True
+            log.warning("A record contributes nothing to training, because %s", why)
+
+
+def trainable(model: nn.Module) -> list[Tensor]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def gradient_of_record(
+    record_loss: RecordLoss, parameters: Sequence[Tensor], record: Tensor, target: Tensor
+) -> dict[int, Tensor]:
+    """Plain autograd, for the parameters that this record used, by their position."""
+    with torch.enable_grad():
+        loss = record_loss(record, target)
+        if not loss.requires_grad:
+            return {}
+        found = torch.autograd.grad(loss, parameters, allow_unused=True)
+    return {at: each.to_dense().float() for at, each in enumerate(found) if each is not None}
+
+
+def changes_itself(names: Sequence[str]) -> BadInput:
+    return BadInput(
+        f"the model changes {', '.join(names[:3])} while it runs, which could carry records past "
+        "the privacy noise; make forward() leave buffers and parameters as they are"
+    )

@@ -1,0 +1,72 @@
+"""The fast path: every record's gradients from one forward and one backward pass over a chunk.
+
+Under `torch.vmap` no operation can mix records, and a branch on a record's values raises instead
+of steering the others. So independence does not rest on what a check happened to try.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from edge_agent.training.clipping.gradients import Gradients
+from edge_agent.training.clipping.layers import RULES
+from edge_agent.training.clipping.tape import Tape
+
+RecordLoss = Callable[[Tensor, Tensor], Tensor]
+
+# Lets the rules reach the linear layers inside attention. Without it they take the general way.
+_look_inside = getattr(torch.overrides, "redispatch_function", None)
+
+
+def gradients_in_one_pass(
+    record_loss: RecordLoss, parameters: Sequence[Tensor], inputs: Tensor, targets: Tensor
+) -> dict[int, Gradients]:
+    tape = Tape(parameters, len(inputs))
+
+    def taped_loss(record: Tensor, target: Tensor) -> Tensor:
+        tape.start()
+        with _ApplyRules(tape):
+            return record_loss(record, target)
+
+    with warnings.catch_warnings():
+        # vmap loops over an operation that it cannot batch, which is still exact.
+        warnings.filterwarnings("ignore", message="There is a performance drop")
+        losses = torch.vmap(taped_loss, randomness="different")(inputs, targets)
+    return tape.gradients(losses)
+
+
+class _ApplyRules(TorchFunctionMode):
+    """Sees each torch function that the model calls, so it misses no use of a parameter."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        rule = RULES.get(func)
+        if rule is not None and not self._tape.inside_other_transform():
+            output = rule(self._tape, *args, **kwargs)
+            if output is not None:
+                return output
+        elif func is functional.multi_head_attention_forward and _look_inside is not None:
+            with self:
+                return _look_inside(func, types, args, kwargs)
+        elif func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
+            func = Tensor.reshape  # the model doesn't expect convolutions to put channels last
+        return func(*self._separate(args), **{k: self._separate(v) for k, v in kwargs.items()})
+
+    def _separate(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self._separate, value))
+        return self._tape.own_copy(value) if self._tape.trains(value) else value

@@ -1,0 +1,44 @@
+"""What a forward pass could write into a model, and so carry from one record to the next."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Snapshot:
+    """A model's buffers and plain attributes, and on request the values of its parameters."""
+
+    def __init__(self, model: nn.Module, *, parameters: bool = False) -> None:
+        self._model = model
+        self._parameters = parameters
+        self._modules = [(m, dict(vars(m)), dict(m._buffers)) for m in model.modules()]
+        self._values = {name: (t, t.detach().clone()) for name, t in self._tensors().items()}
+
+    def changed(self) -> list[str]:
+        """The names of the tensors that are new or differ."""
+        return [
+            name
+            for name, tensor in self._tensors().items()
+            if name not in self._values or not _identical(tensor, self._values[name][1])
+        ]
+
+    def restore(self) -> None:
+        for module, attributes, buffers in self._modules:
+            vars(module).clear()
+            vars(module).update(attributes)
+            module._buffers.clear()
+            module._buffers.update(buffers)
+        for tensor, value in self._values.values():
+            if not _identical(tensor, value):
+                tensor.data = value.clone()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = dict(self._model.named_buffers())
+        if self._parameters:
+            tensors.update(self._model.named_parameters())
+        return tensors
+
+
+def _identical(tensor: Tensor, saved: Tensor) -> bool:
+    if tensor.shape != saved.shape or tensor.dtype != saved.dtype:
+        return False
+    return torch.equal(tensor, saved) or torch.allclose(tensor, saved, 0, 0, equal_nan=True)

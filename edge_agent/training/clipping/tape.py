@@ -1,0 +1,111 @@
+"""Notes where a chunk's forward pass used each parameter, for one backward pass to fill in.
+
+The model runs under `torch.vmap`, so its code sees a batch of one record. Underneath, each tensor
+holds the whole chunk. `Tape.unwrap` and `Tape.wrap` cross between the two views.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch._C import _functorch  # the public way, an autograd.Function, costs far more a call
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from edge_agent.training.clipping.gradients import Gradients, Whole, combine
+
+# Turns the gradient at a layer's output into the gradients of one of its parameters.
+Formula = Callable[[Tensor], Gradients]
+
+
+class UntrackedParameter(RuntimeError):
+    """A parameter reached the loss by a way that the tape cannot see, such as TorchScript."""
+
+
+class Tape:
+    def __init__(self, parameters: Sequence[Tensor], records: int) -> None:
+        self.records = records
+        self._parameters = parameters
+        self._positions = {id(parameter): at for at, parameter in enumerate(parameters)}
+        self._stand_ins = {id(p): p.detach().requires_grad_() for p in parameters}
+        self._copies: dict[int, Tensor] = {}
+        self._watched: list[tuple[GradientEdge, list[tuple[int, Formula]]]] = []
+        self._level = 0
+
+    def start(self) -> None:
+        """Call first thing inside `torch.vmap`."""
+        self._level = _functorch.current_level()
+
+    def inside_other_transform(self) -> bool:
+        return _functorch.current_level() != self._level
+
+    def unwrap(self, tensor: Tensor) -> Tensor:
+        """Every record's value of a tensor of the model's, stacked along a new dimension 0."""
+        values, dim = _functorch._unwrap_batched(self.own_copy(tensor), self._level)
+        if dim is None:
+            return values.expand(self.records, *values.shape)
+        return values.movedim(dim, 0) if dim else values
+
+    def wrap(self, values: Tensor) -> Tensor:
+        return _functorch._add_batch_dim(values, 0, self._level)
+
+    def same_for_all(self, *tensors: Tensor | None) -> bool:
+        return not any(t is not None and _functorch.is_batchedtensor(t) for t in tensors)
+
+    def trains(self, value: object) -> bool:
+        return id(value) in self._positions
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """A parameter's value for a layer whose output will be watched."""
+        return self._stand_ins.get(id(tensor), tensor)
+
+    def own_copy(self, tensor: Tensor) -> Tensor:
+        """Give each record its own view of a parameter, so that autograd keeps them apart.
+
+        This is exact for any operation, and is used wherever no cheaper formula is known.
+        """
+        if not self.trains(tensor):
+            return tensor
+        if id(tensor) not in self._copies:
+            with torch.enable_grad():  # the first use may lie in a `no_grad` block
+                copies = self.stand_in(tensor).expand(self.records, *tensor.shape)
+                self.watch(copies, (tensor, Whole))
+                self._copies[id(tensor)] = self.wrap(copies)
+        return self._copies[id(tensor)]
+
+    def watch(self, output: Tensor, *formulas: tuple[Tensor | None, Formula]) -> None:
+        """Ask for the gradient at `output` as it is now, whatever is later done to it in place.
+
+        That only works if `output` is not a view, or is one that cannot be written to.
+        """
+        wanted = [(self._positions[id(p)], formula) for p, formula in formulas if self.trains(p)]
+        if wanted and output.requires_grad:
+            self._watched.append((get_gradient_edge(output), wanted))
+
+    def gradients(self, losses: Tensor) -> dict[int, Gradients]:
+        """The gradients of the parameters that were used, by their position."""
+        if not losses.requires_grad:
+            return {}
+        # Autograd skips the layers' weight gradients, because nobody asks for the stand-ins'.
+        edges = [edge for edge, _ in self._watched]
+        edges += [get_gradient_edge(parameter) for parameter in self._parameters]
+        found = list(torch.autograd.grad(losses.sum(), edges, allow_unused=True))
+        if any(gradient is not None for gradient in found[len(self._watched) :]):
+            raise UntrackedParameter("a parameter is used outside torch's Python functions")
+
+        del found[len(self._watched) :]
+        uses: dict[int, list[Gradients]] = defaultdict(list)
+        remaining = [at for _, formulas in self._watched for at, _ in formulas]
+        last_use = {at: index for index, at in enumerate(remaining)}
+        combined = {}
+        index = 0
+        with torch.no_grad():
+            for (_, formulas), backprops in zip(self._watched, found, strict=True):
+                for at, formula in formulas:
+                    if backprops is not None:
+                        uses[at].append(formula(backprops.float()))
+                    # Combining at once frees a convolution's patches while they are in cache.
+                    if index == last_use[at] and at in uses:
+                        combined[at] = combine(uses.pop(at))
+                    index += 1
+        return combined
