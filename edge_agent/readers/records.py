@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from edge_agent.errors import BadInput
 from edge_agent.readers.table import Table, column_key, plain_number, read_table
@@ -205,7 +205,7 @@ def _label(table: Table, line: int, cells: Sequence[str], index: int, mark: str)
     text = cells[index].strip()
     if not text:
         raise _bad_cell(table, line, index, "the label is empty")
-    if "," in text or mark in text or (mark == "," and "." in text):
+    if "," in text or (mark == "," and "." in text):
         text = plain_number(text, mark) or text  # a regression's target
     return sys.intern(text)
 
@@ -269,7 +269,7 @@ def decode_image(data: bytes) -> NDArray[np.uint8]:
                 pixels = _eight_bit(ImageOps.exif_transpose(image) or image)
     except Image.DecompressionBombError:
         raise too_large from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BadInput(f"it is not a {_formats()} image") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise BadInput(f"the image is damaged: {error}") from None
@@ -283,7 +283,7 @@ def _eight_bit(image: Image.Image) -> NDArray[np.uint8]:
         levels = np.asarray(image, np.float32)
         if not (levels.min() >= 0 and levels.max() <= white):
             raise BadInput(f"the image has values outside 0 to {white}; save it with 8 or 16 bits")
-        return np.rint(levels * (255 / white)).astype(np.uint8)
+        return np.asarray(np.rint(levels * (255 / white)), np.uint8)
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         # What lies under a transparent pixel is arbitrary, so show it on white as a viewer does.

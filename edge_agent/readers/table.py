@@ -3,15 +3,17 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from edge_agent.errors import BadInput
 from edge_agent.readers.text import open_text
 
 DELIMITERS = "\t;|,"  # The comma is last, because it also turns up in numbers and names.
+ALIGNED = "  "  # a printed report, whose columns stand two or more spaces apart
 HEADER_WITHIN_ROWS = 100
 MAX_LINE = 8_000_000
 
@@ -57,16 +59,16 @@ class Table:
             names[8:-3] = ["..."]
         return ", ".join(names)
 
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
+    def rows(self, ignore: re.Pattern[str] | None = None) -> Iterator[tuple[int, list[str]]]:
         """The line number and cells of each row, as wide as the header. Cells keep their spaces.
 
-        Empty rows, comments and repeats of the header are left out.
+        Empty rows, comments, repeats of the header and rows that start with `ignore` are left out.
         """
         width = len(self.header)
         with open_text(self.path) as file:
             lines = islice(iter(lambda: file.readline(MAX_LINE), ""), self.header_line, None)
             # Strict, or a stray quote would swallow the rows after it without a word.
-            reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+            reader = _reader(lines, self.delimiter, strict=True)
             next_line = self.header_line + 1
             try:
                 for cells in reader:
@@ -77,16 +79,18 @@ class Table:
                         continue
                     if self.header[0] in cells[0] and _names(cells) == self.header:
                         continue
+                    if ignore and ignore.match("".join(cells)):
+                        continue
                     yield line, cells if len(cells) == width else self._fitted(line, cells)
             except csv.Error as error:
                 raise BadInput(
-                    f"{self.path}, line {next_line}: a quote is out of place or not closed ({error})"
+                    f"{self.path}, line {next_line}: a stray or unclosed quote ({error})"
                 ) from None
 
-    def decimal_mark(self, columns: Sequence[int]) -> str:
+    def decimal_mark(self, columns: Sequence[int], ignore: re.Pattern[str] | None = None) -> str:
         """The point or the comma, as the first number that can be read only one way has it."""
         doubtful: dict[str, tuple[int, str]] = {}
-        for line, cells in self.rows():
+        for line, cells in self.rows(ignore):
             row = "".join(cells)
             if "." not in row and "," not in row:
                 continue
@@ -108,7 +112,7 @@ class Table:
 
     def _fitted(self, line: int, cells: list[str]) -> list[str]:
         width = len(self.header)
-        if "".join(cells[width:]).strip():
+        if self.delimiter != ALIGNED and "".join(cells[width:]).strip():
             raise BadInput(
                 f"{self.path}, line {line}: {len(cells)} cells, but the header has {width}; "
                 f"put quotes around a cell that holds {self.delimiter!r}"
@@ -116,10 +120,11 @@ class Table:
         return cells[:width] + [""] * (width - len(cells))
 
 
-def read_table(path: Path, *known: str | re.Pattern[str]) -> Table:
+def read_table(path: Path, *known: str | re.Pattern[str], aligned: bool = False) -> Table:
     """Find the delimiter and the header, which is the widest row that holds a `known` name.
 
     If none does it is the widest row, so that the caller can say which columns there are.
+    With `aligned`, a file that has no such header may be a printed report.
     """
     with open_text(path) as file:
         sample = file.read(MAX_LINE)
@@ -132,7 +137,7 @@ def read_table(path: Path, *known: str | re.Pattern[str]) -> Table:
     def likeness(table: Table) -> tuple[bool, int]:
         keys = [column_key(name) for name in table.header if name]
         named = any(key in names or any(each.fullmatch(key) for each in patterns) for key in keys)
-        return named, sum(not _NUMBER["."].fullmatch(key) for key in keys) + named * len(keys)
+        return named, sum(not _is_number(key) for key in keys) + named * len(keys)
 
     candidates = [
         candidate
@@ -141,7 +146,10 @@ def read_table(path: Path, *known: str | re.Pattern[str]) -> Table:
     ]
     if not candidates:
         raise BadInput(f"{path} is empty")
-    return max(candidates, key=likeness)
+    best = max(candidates, key=likeness)
+    if aligned and not likeness(best)[0]:
+        best = max([best, *_first_rows(path, sample, ALIGNED)], key=likeness)
+    return best
 
 
 def plain_number(cell: str, decimal_mark: str) -> str | None:
@@ -150,6 +158,10 @@ def plain_number(cell: str, decimal_mark: str) -> str | None:
     if not _NUMBER[decimal_mark].fullmatch(text):
         return _TRUTH.get(text.lower())
     return re.sub(_GROUPING[decimal_mark], "", text).replace(",", ".")
+
+
+def _is_number(cell: str) -> bool:
+    return any(number.fullmatch(cell) for number in _NUMBER.values())
 
 
 def _tidy(cell: str) -> str:
@@ -165,11 +177,22 @@ def _names(cells: Sequence[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _reader(lines: Iterable[str], delimiter: str, *, strict: bool) -> Any:
+    if delimiter == ALIGNED:
+        lines, delimiter = (re.sub(r"\s{2,}", "\t", line.strip()) for line in lines), "\t"
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
 def _first_rows(path: Path, sample: str, delimiter: str) -> Iterator[Table]:
-    reader = csv.reader(io.StringIO(sample), delimiter=delimiter, skipinitialspace=True)
+    reader = _reader(io.StringIO(sample), delimiter, strict=False)
+    widest = 0
     try:
         for cells in islice(reader, HEADER_WITHIN_ROWS):
-            if header := _names(cells):
-                yield Table(path, delimiter, header, reader.line_num)
+            names = _names(cells)
+            filled = sum(map(bool, names))
+            # A row of numbers under a row as wide is data, even if its label is "target".
+            if filled > widest or (names and not any(map(_is_number, names))):
+                yield Table(path, delimiter, names, reader.line_num)
+            widest = max(widest, filled)
     except csv.Error:
         return  # With the wrong delimiter a whole line is one cell, and may pass csv's limit.
