@@ -4,9 +4,9 @@ import math
 import random
 from dataclasses import dataclass
 
+from transport.contact import IP_UDP_HEADER_BYTES
 from transport.errors import TransportError
 
-IP_UDP_HEADER_BYTES = 28
 # A modem buffers about a second or a round trip, and always has room for a few full datagrams.
 _QUEUE_SECONDS = 1.0
 _QUEUE_MIN_BYTES = 6000

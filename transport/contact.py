@@ -1,0 +1,103 @@
+"""What a link is told by its owner: when it may talk, and where bundles come from and go."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+from transport.errors import TransportError
+from transport.identity import PublicIdentity
+
+Address = tuple[str, int]
+
+IP_UDP_HEADER_BYTES = 28
+MIN_DATAGRAM_BYTES = 128
+MAX_DATAGRAM_BYTES = 65_000
+USUAL_DATAGRAM_BYTES = 1232  # crosses any IPv6 path, and most tunnels, unfragmented
+_LONGEST_DATAGRAM_SECONDS = 2.0
+_SHORTEST_CHOSEN_BYTES = 200  # below this, headers take most of the air
+
+
+@dataclass(frozen=True)
+class Contact:
+    """A span of time in which this end calls a peer.
+
+    With no `address`, datagrams go to where the peer was last heard. `ends_at` is monotonic and
+    may be infinite. `datagram_bytes` is the largest UDP payload. Setting `one_way_loss` makes this
+    a push that expects no answer and outlasts that share of loss. `byte_allowance` counts both
+    directions, with IP and UDP headers.
+    """
+
+    address: Address | None
+    rate_bps: float
+    ends_at: float
+    round_trip: float | None = None
+    datagram_bytes: int | None = None
+    one_way_loss: float | None = None
+    byte_allowance: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.rate_bps < math.inf:
+            raise TransportError(f"a link's rate must be above zero, not {self.rate_bps}")
+        if math.isnan(self.ends_at):
+            raise TransportError("a contact's end must be a time")
+        if self.round_trip is not None and not 0 <= self.round_trip < math.inf:
+            raise TransportError(f"a round trip must be zero or more, not {self.round_trip}")
+        size = self.datagram_bytes
+        if size is not None and not MIN_DATAGRAM_BYTES <= size <= MAX_DATAGRAM_BYTES:
+            raise TransportError(
+                f"a datagram must be {MIN_DATAGRAM_BYTES} to {MAX_DATAGRAM_BYTES} bytes, not {size}"
+            )
+        if self.one_way_loss is not None and not 0 <= self.one_way_loss < 1:
+            raise TransportError(
+                f"the loss to plan for must be at least 0 and below 1, not {self.one_way_loss}"
+            )
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """A bundle in the outbox."""
+
+    bundle_id: bytes
+    size: int
+
+
+class Post(Protocol):
+    """The store, as the link sees it. An exception from any method passes through the link."""
+
+    def peer(self, node_id: bytes) -> PublicIdentity | None:
+        """None for strangers and revoked nodes."""
+
+    def next_bundle(self, peer_id: bytes) -> Waiting | None:
+        """What to send now. Asked when a contact starts, a bundle ends, and after `wake`."""
+
+    def read(self, bundle_id: bytes, offset: int, length: int) -> bytes:
+        """Part of a waiting bundle, or fewer bytes than asked for if it has gone."""
+
+    def began(self, peer_id: bytes, bundle_id: bytes) -> None:
+        """A first datagram of the bundle has been sent. May be repeated."""
+
+    def acknowledged(self, peer_id: bytes, bundle_id: bytes) -> None:
+        """The peer has committed the bundle. May be repeated, or name a bundle that has gone."""
+
+    def pushed(self, peer_id: bytes, bundle_id: bytes) -> None:
+        """A one-way transmission has been sent, with all its repair data."""
+
+    def has_received(self, peer_id: bytes, bundle_id: bytes) -> bool: ...
+
+    def deliver(self, peer_id: bytes, bundle_id: bytes, data: bytes) -> None:
+        """Commit durably. The receipt is sent only after this returns."""
+
+    def heard(self, peer_id: bytes, address: Address) -> None:
+        """Fresh, authentic traffic came: once a contact, and again if the address changes."""
+
+    def load_state(self, peer_id: bytes) -> bytes | None: ...
+
+    def save_state(self, peer_id: bytes, state: bytes) -> None:
+        """Commit durably: refusing replays after a restart depends on it."""
+
+
+def choose_datagram_bytes(rate_bps: float, window_seconds: float = math.inf) -> int:
+    """As large as is safe, but short enough on the air for several to fit in the window."""
+    seconds = min(_LONGEST_DATAGRAM_SECONDS, max(window_seconds, 0) / 3)
+    size = int(seconds * rate_bps / 8) - IP_UDP_HEADER_BYTES
+    return max(_SHORTEST_CHOSEN_BYTES, min(size, USUAL_DATAGRAM_BYTES))
