@@ -21,7 +21,7 @@ from edge_agent.training.clipping.validate import (
     validate,
 )
 
-_CPU_CHUNK_BYTES = 16 << 20  # about a last-level cache
+_CPU_CHUNK_BYTES = 32 << 20  # about a last-level cache
 _GPU_CHUNK_BYTES = 512 << 20
 
 

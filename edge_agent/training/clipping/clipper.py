@@ -74,6 +74,7 @@ class Clipper:
                 self._add_one_at_a_time(*chunk, totals, clip_norm, snapshot)
             else:
                 self._add_clipped(gradients, totals, clip_norm)
+            del gradients  # the next chunk reuses this memory
         return flat
 
     def _try_one_pass(

@@ -33,10 +33,12 @@ class Whole:
         return Whole(self.values[records])
 
     def squared_norms(self) -> Tensor:
-        rows, _ = self._rows()
-        return _squared_lengths(rows)
+        return _squared_lengths(self.values if self.values.dim() == 2 else self._rows()[0])
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
+        if total.dim() == 1:
+            total.addmv_(self.values.T, scales)
+            return
         rows, order = self._rows()
         total = total.permute(order)
         total.add_((scales @ rows).view(total.shape))
@@ -58,6 +60,8 @@ class Outer:
     shape: torch.Size
 
     def whole(self) -> Tensor:
+        if self.inputs.shape[2] < self.backprops.shape[2]:  # long rows multiply faster
+            return self._as_weights(torch.bmm(self.inputs.mT, self.backprops).mT)
         return self._as_weights(torch.bmm(self.backprops.mT, self.inputs))
 
     def only(self, records: Tensor) -> "Outer":
@@ -74,12 +78,16 @@ class Outer:
         return products.sum((1, 2)).clamp_(min=0) + _GRAM_ROUNDING * terms.square()
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
-        scaled = (self.backprops * scales.view(-1, 1, 1)).flatten(0, 1).T
-        inputs = self.inputs.flatten(0, 1)
-        if total.dim() == 2:
-            total.addmm_(scaled, inputs)
+        backprops, inputs = self.backprops, self.inputs
+        if backprops.shape[2] <= inputs.shape[2]:
+            backprops = backprops * scales.view(-1, 1, 1)
         else:
-            total.add_(self._as_weights((scaled @ inputs).unsqueeze(0))[0])
+            inputs = inputs * scales.view(-1, 1, 1)
+        backprops, inputs = backprops.flatten(0, 1).T, inputs.flatten(0, 1)
+        if total.dim() == 2:
+            total.addmm_(backprops, inputs)
+        else:
+            total.add_(self._as_weights((backprops @ inputs).unsqueeze(0))[0])
 
     def ghost_is_cheaper(self) -> bool:
         _, positions, outputs = self.backprops.shape

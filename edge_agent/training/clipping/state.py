@@ -10,7 +10,7 @@ class Snapshot:
     def __init__(self, model: nn.Module, *, parameters: bool = False) -> None:
         self._model = model
         self._parameters = parameters
-        self._modules = [(m, dict(vars(m)), dict(m._buffers)) for m in model.modules()]
+        self._modules = [(m, dict(vars(m)), dict(m._buffers.items())) for m in model.modules()]
         self._values = {name: (t, t.detach().clone()) for name, t in self._tensors().items()}
 
     def changed(self) -> list[str]:
@@ -25,8 +25,10 @@ class Snapshot:
         for module, attributes, buffers in self._modules:
             vars(module).clear()
             vars(module).update(attributes)
-            module._buffers.clear()
-            module._buffers.update(buffers)
+            if isinstance(module._buffers, dict):  # TorchScript's own container can't grow
+                module._buffers.clear()
+            for name, buffer in buffers.items():
+                module._buffers[name] = buffer
         for tensor, value in self._values.values():
             if not _identical(tensor, value):
                 tensor.data = value.clone()

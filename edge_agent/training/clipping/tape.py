@@ -4,7 +4,7 @@ The model runs under `torch.vmap`, so its code sees a batch of one record. Under
 holds the whole chunk. `Tape.unwrap` and `Tape.wrap` cross between the two views.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -93,19 +93,17 @@ class Tape:
         if any(gradient is not None for gradient in found[len(self._watched) :]):
             raise UntrackedParameter("a parameter is used outside torch's Python functions")
 
-        del found[len(self._watched) :]
+        # Combining at a parameter's last use frees a convolution's patches while they are in cache.
+        uses_left = Counter(at for _, formulas in self._watched for at, _ in formulas)
         uses: dict[int, list[Gradients]] = defaultdict(list)
-        remaining = [at for _, formulas in self._watched for at, _ in formulas]
-        last_use = {at: index for index, at in enumerate(remaining)}
         combined = {}
-        index = 0
         with torch.no_grad():
-            for (_, formulas), backprops in zip(self._watched, found, strict=True):
+            for _, formulas in self._watched:
+                backprops = found.pop(0)
                 for at, formula in formulas:
                     if backprops is not None:
                         uses[at].append(formula(backprops.float()))
-                    # Combining at once frees a convolution's patches while they are in cache.
-                    if index == last_use[at] and at in uses:
+                    uses_left[at] -= 1
+                    if not uses_left[at] and at in uses:
                         combined[at] = combine(uses.pop(at))
-                    index += 1
         return combined
