@@ -201,8 +201,12 @@ def _opening(
     for _ in range(LOOK_BACK_SPANS):
         if opened == -math.inf or opened < limit:
             break
-        earlier = _stretches(rules, opened - 0.001, opened)
-        if not earlier or earlier[-1][1] < opened:
+        around = _stretches(rules, opened - 0.001, opened + 0.001)
+        earlier, source = max(
+            ((opens, opener) for opens, _, opener in around if opens <= opened),
+            default=(opened, source),
+        )
+        if earlier == opened:
             return opened, source
-        opened, _, source = earlier[-1]
+        opened = earlier
     return -math.inf, source

@@ -30,7 +30,7 @@ _SECONDS = {"SECONDLY": 1.0, "MINUTELY": MINUTE, "HOURLY": HOUR}
 
 def read_calendar(path: Path, text: str, now: float) -> Iterator[tuple[str, Rule, dict[str, str]]]:
     """Each event's place in the file, its rule, and its X- properties without the X-."""
-    text = text.strip()
+    text = re.sub(r"(?<![ \t])[ \t]+\n(?![ \t])", "\n", text.strip())  # not where a line is folded
     if not re.search(r"^BEGIN:VCALENDAR", text, re.IGNORECASE | re.MULTILINE):
         text = f"BEGIN:VCALENDAR\n{text}\nEND:VCALENDAR"
     if not text.upper().endswith("END:VCALENDAR"):

@@ -88,6 +88,10 @@ def _title(entry: _Entry) -> str:
     return f"{entry.name} [{entry.number}]" if entry.name else str(entry.number)
 
 
+def _name(text: str) -> str:
+    return "".join(filter(str.isprintable, " ".join(text.split())))[:80]
+
+
 def _catalogue_number(text: str) -> int | None:
     text = text.strip().upper()
     return int(from_alpha5(text)) if _CATALOGUE_NUMBER.fullmatch(text) else None
@@ -97,7 +101,7 @@ def _entries(path: Path) -> Iterator[_Entry]:
     text = read_text(path, MAX_CHARACTERS)
     if text.lstrip().startswith("<"):
         return _xml_entries(path, text)
-    if re.match(r"\s*(\{|\[\s*[{\]])", text):
+    if re.match(r"\s*(\{|\[\s*[{\]])", text) or re.search(r'"MEAN_MOTION"\s*:', text):
         return _json_entries(path, text)
     if re.search(r"^\s*MEAN_MOTION\s*=", text, re.MULTILINE):
         return _keyword_entries(path, text)
@@ -124,7 +128,7 @@ def _tle_entries(path: Path, text: str) -> Iterator[_Entry]:
         if is_elements:
             pair.append((number, line))
         else:
-            name = " ".join(line.removeprefix("0 ").split())[:80]
+            name = _name(line.removeprefix("0 "))
     if pair:
         yield entry()
 
@@ -176,10 +180,8 @@ def _check_tle_line(line: str) -> None:
 
 def _csv_entries(path: Path) -> Iterator[_Entry]:
     table = read_table(path, "MEAN_MOTION", "ECCENTRICITY")
-    numeric = [index for name in _OMM_NUMBERS if (index := table.column(name)) is not None]
-    mark = table.decimal_mark(numeric)
     for line, cells in table.rows():
-        yield _omm_entry(path, f"line {line}", dict(zip(table.header, cells, strict=True)), mark)
+        yield _omm_entry(path, f"line {line}", dict(zip(table.header, cells, strict=True)))
 
 
 def _json_entries(path: Path, text: str) -> Iterator[_Entry]:
@@ -214,34 +216,34 @@ def _keyword_entries(path: Path, text: str) -> Iterator[_Entry]:
         yield _omm_entry(path, f"satellite {count}", fields)
 
 
-def _omm_entry(path: Path, place: str, raw: Mapping[str, object], mark: str = ".") -> _Entry:
+def _omm_entry(path: Path, place: str, raw: Mapping[str, object]) -> _Entry:
     fields = {
         column_key(key).upper().replace(" ", "_"): str(value).strip()
         for key, value in raw.items()
         if isinstance(value, str | int | float)
     }
-    name = " ".join(fields.get("OBJECT_NAME", "").split())[:80]
+    name = _name(fields.get("OBJECT_NAME", ""))
     digits = fields.get("NORAD_CAT_ID", "")
-    number = _catalogue_number((plain_number(digits, mark) or digits).removesuffix(".0"))
+    number = _catalogue_number(re.sub(r"[.,]0$|[.,'\s]", "", digits))
 
     def read() -> Satellite:
         with located(path, place):
             if number is None and (digits or not name):
                 raise ValueError(f"NORAD_CAT_ID is {digits!r}, which is not a catalogue number")
-            return _omm(name or str(number), number or 0, fields, mark)
+            return _omm(name or str(number), number or 0, fields)
 
     return _Entry(name, number, read)
 
 
-def _omm(name: str, number: int, fields: Mapping[str, str], mark: str) -> Satellite:
+def _omm(name: str, number: int, fields: Mapping[str, str]) -> Satellite:
     for key, expected in _OMM_EXPECTED.items():
-        if fields.get(key) and fields[key].upper().removesuffix(f"{mark}0") not in expected:
+        if fields.get(key) and re.sub(r"[.,]0$", "", fields[key].upper()) not in expected:
             raise ValueError(f"{key} is {fields[key]!r}, and only {expected[0]} can be used")
     if missing := [key for key in ("EPOCH", *_OMM_NUMBERS) if not fields.get(key)]:
         raise ValueError(f"there is no {', '.join(missing)}")
     numbers = []
     for key in _OMM_NUMBERS:
-        digits = plain_number(fields[key], mark)
+        digits = plain_number(fields[key].replace(",", "."), ".")  # No element reaches 1000.
         if digits is None:
             raise ValueError(f"{key} is {fields[key][:40]!r}, which is not a number")
         numbers.append(float(digits))

@@ -150,7 +150,7 @@ def _columns(table: Table) -> dict[str, _Column]:
         for index, name in enumerate(table.header):
             # Not column_key(), because kB/s and kb/s differ.
             if match := pattern.fullmatch(" ".join(name.replace("_", " ").split())):
-                found[name, index] = _Column(index, (match[1] or match[2] or "").strip())
+                found[name, index] = _Column(index, _unit(match[1] or match[2] or ""))
         if len(found) > 1 and field in ("start", "end"):
             # Beside "Start Time (UTCG)", "From" is a place and "Start (local)" a convenience.
             in_utc = {k: c for k, c in found.items() if c.unit and _UTC.fullmatch(c.unit)}
@@ -171,6 +171,13 @@ def _columns(table: Table) -> dict[str, _Column]:
             f"Its columns are {table.describe_columns()}"
         )
     return columns
+
+
+def _unit(text: str) -> str:
+    """In `Rate Bps` and `RATE_KBPS` the capitals are the header's style, and don't mean bytes."""
+    text = text.strip()
+    styled = text.lower().endswith("bps") and (text.istitle() or text.isupper())
+    return text.lower() if styled else text
 
 
 def _once(
