@@ -82,15 +82,14 @@ def _rule(whole: Any, events: list[Any], summary: str, now: float) -> Rule | Non
         return None
     for event in events:
         _check_event(event)
-    text = _essentials(whole, events)
     first = timestamp(main.start)
     horizon = first + 100 * YEAR
     for recurrence in _all(main, "RRULE"):
         horizon = min(horizon, _horizon(recurrence, main, now))
     try:
-        query = series(text)
+        text = _essentials(whole, events)
         # Expanding the first occurrence brings out here what would fail later in the daemon.
-        opening = event_spans(query.at(main.start))
+        opening = event_spans(series(text).at(main.start))
     except (TypeError, KeyError, AttributeError, OverflowError) as error:
         raise ValueError(f"its times cannot be worked out ({error})") from None
     if len(events) > 1 or "RRULE" in main or "RDATE" in main:
