@@ -62,7 +62,11 @@ class Waiting:
 
 
 class Post(Protocol):
-    """The store, as the link sees it. An exception from any method passes through the link."""
+    """The store, as the link sees it.
+
+    Exceptions pass through the link, except that an OSError from `deliver` is only logged. After
+    any failure of `deliver`, the bundle is kept and tried again when its sender next asks.
+    """
 
     def peer(self, node_id: bytes) -> PublicIdentity | None:
         """None for strangers and revoked nodes."""
@@ -96,8 +100,12 @@ class Post(Protocol):
         """Commit durably: refusing replays after a restart depends on it."""
 
 
-def choose_datagram_bytes(rate_bps: float, window_seconds: float = math.inf) -> int:
-    """As large as is safe, but short enough on the air for several to fit in the window."""
+def choose_datagram_bytes(
+    rate_bps: float, window_seconds: float = math.inf, byte_allowance: int | None = None
+) -> int:
+    """As large as is safe, but small enough for several to fit the window and the allowance."""
     seconds = min(_LONGEST_DATAGRAM_SECONDS, max(window_seconds, 0) / 3)
     size = int(seconds * rate_bps / 8) - IP_UDP_HEADER_BYTES
+    if byte_allowance is not None:
+        size = min(size, byte_allowance // 3)
     return max(_SHORTEST_CHOSEN_BYTES, min(size, USUAL_DATAGRAM_BYTES))

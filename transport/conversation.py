@@ -18,7 +18,7 @@ _LONGEST_LEASE_SECONDS = 3900.0  # outlasts two lost renewals
 _LONGEST_CALL_SECONDS = 1200.0
 _LONGEST_PUSH_CALL_SECONDS = 10.0  # the most that a receiver's restart can cost
 _LONGEST_PROBE_WAIT = 600.0
-_QUICK_PROBES = 12
+_QUICK_PROBES = 24
 _HELLO_BYTES = 70
 _IDLE_SHARE = 1 / 2000  # of the airtime, for the first renewal; each later one waits longer
 _CALLS_KEPT = 4
@@ -52,17 +52,22 @@ class Conversation:
     def fits(self, size: int, now: float, reserve: int = 0) -> bool:
         return now + self.path.transit(size) <= self.ends_at and size + reserve <= self.allowance
 
-    def probe_at(self, *, urgent: bool) -> float:
-        """When to ask again. A transfer under way asks often at first, to outlast a fade."""
+    def probe_at(self, symbols_at_stake: int) -> float:
+        """When to ask again. The wait grows with the silence, more slowly while data waits."""
         if self._question is None:
             return -math.inf
-        silence = self._asked_at - self._silent_since
+        timeout, silence = self.path.timeout, self._asked_at - self._silent_since
+        heard = self.heard_at > -math.inf
         if self._probes == 0:
-            wait = self.path.timeout
-        elif urgent and self.heard_at > -math.inf and self._probes < _QUICK_PROBES:
-            wait = max(self.path.timeout / 8, silence / 8)
+            # An earlier question may be overdue already, and then the link is standing idle.
+            wait = max(timeout / 8, timeout - silence)
+        elif not symbols_at_stake:
+            wait = max(timeout, silence)
+        elif self._probes < _QUICK_PROBES and (heard or self._probes < symbols_at_stake):
+            # A fade is the likely cause, or else the probes cost little beside the bundle.
+            wait = max(timeout / 8, silence / 16)
         else:
-            wait = max(self.path.timeout, silence / 2 if urgent else silence)
+            wait = max(timeout / 2, silence / 3)
         return self._asked_at + min(wait, _LONGEST_PROBE_WAIT)
 
     def hello_at(self) -> float:
@@ -124,10 +129,11 @@ class Lease(Conversation):
 
     def begin(self, opening: Opening, size: int, now: float) -> Session:
         # The opening spent this long on its way, so the caller's window ends that much sooner.
-        self.ends_at = now + opening.lease_seconds - self.path.transit(size)
+        lease = min(opening.lease_seconds, _LONGEST_LEASE_SECONDS)
+        self.ends_at = now + lease - self.path.transit(size)
         self.allowance = math.inf if opening.byte_allowance is None else opening.byte_allowance
         self.session = Session(opening.call, now, calling=False)
-        self.full = self.spent = False
+        self.full = self.spent = self.report_due = False
         self.drop_question()
         return self.session
 
@@ -137,7 +143,7 @@ class Call(Conversation):
 
     def __init__(self, contact: Contact, memory: Memory, now: float, former: "Call | None") -> None:
         size = contact.datagram_bytes or choose_datagram_bytes(
-            contact.rate_bps, contact.ends_at - now
+            contact.rate_bps, contact.ends_at - now, contact.byte_allowance
         )
         former_path = former.path if former else None
         path = Path(contact.rate_bps, size + IP_UDP_HEADER_BYTES, contact.round_trip, former_path)
@@ -177,7 +183,7 @@ class Call(Conversation):
         if self.one_way_loss is not None:
             return math.inf
         if not self._reached or self._question is not None:
-            return self.probe_at(urgent=self.expects_more)
+            return self.probe_at(symbols_at_stake=int(self.expects_more))
         if self.expects_more:
             return self.heard_at + self._stall_seconds
         return self._active_at + self._idle_seconds

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from itertools import islice
+from typing import NamedTuple
 
 from transport import wire
 from transport.cipher import Cipher
@@ -20,10 +21,19 @@ from transport.wire import Message
 Send = Callable[[bytes, bytes, Address], bool]
 
 _RETRY_SECONDS = 1.0
-_NEW_CONTACT_SECONDS = 60.0
+_NEW_PUSH_SECONDS = 60.0
 _RECEIPT_RESERVE_BYTES = 160  # of an allowance, so that what was sent can be acknowledged
 _CONTROL_FIXED_BYTES = 88  # the most that a datagram of reports takes, without gaps and receipts
 _MOST_GAPS = 48
+
+
+class Turn(NamedTuple):
+    """Who speaks next and when, with the bundle and the symbol to carry, if any."""
+
+    due: float
+    speaker: Conversation
+    sending: Sending | None
+    position: Position | None
 
 
 class Peer:
@@ -102,15 +112,13 @@ class Peer:
         for conversation in [each for each in self._live if now >= each.ends_at]:
             self._end(conversation)
         wake_at = min((each.ends_at for each in self._live), default=math.inf)
-        while self._live:
-            speakers = [each for each in self._live if each.address or self._address]
-            due, speaker, sending, position = self._next_turn(speakers, now)
-            if speaker is None or due > now:
-                return min(wake_at, due)
+        while turn := self._next_turn(now):
+            if turn.due > now:
+                return min(wake_at, turn.due)
             try:
-                sent = self._speak(speaker, sending, position, now, send)
+                sent = self._speak(turn, now, send)
             except BundleGoneError:
-                self.sender.wake()
+                self.sender.look_again()
                 sent = False
             if not sent:
                 self._retry_at = now + _RETRY_SECONDS
@@ -124,11 +132,10 @@ class Peer:
 
     def _answer(self, opening: wire.Opening, size: int, address: Address, now: float) -> Lease:
         lease = self._lease
-        if lease not in self._live or lease is None or now >= lease.ends_at:
-            # One push is many calls, none with a lease.
-            pushing = lease and not opening.lease_seconds
-            if not (lease and pushing and now < lease.heard_at + _NEW_CONTACT_SECONDS):
-                self._told_address = None
+        # A push is many calls with no lease, so only a pause tells one push from the next.
+        pause = 0 if opening.lease_seconds else _NEW_PUSH_SECONDS
+        if lease is None or now >= lease.ends_at + pause:
+            self._told_address = None
         if lease is None or not lease.suits(opening, now):
             self._end(lease)
             lease = self._lease = Lease(opening, address, now, lease.path if lease else None)
@@ -137,7 +144,8 @@ class Peer:
             self._end(lease)
         elif lease not in self._live:
             self._live.append(lease)
-        self.wake()
+        self.sender.look_again()
+        self._retry_at = -math.inf
         return lease
 
     def _read(self, datagram: bytes, bound_to: bytes | None) -> Message | None:
@@ -186,18 +194,15 @@ class Peer:
             self._post.heard(self.peer_id, address)
             self._told_address = address
 
-    def _next_turn(
-        self, speakers: list[Conversation], now: float
-    ) -> tuple[float, Conversation | None, Sending | None, Position | None]:
-        """Who speaks next and when, with the bundle and symbol to carry, if any."""
+    def _next_turn(self, now: float) -> Turn | None:
+        speakers = [each for each in self._live if each.address or self._address]
         push = next((each for each in speakers if each.one_way_loss is not None), None)
         # Being called shows that the peer is there, so a lease comes before a call of our own.
         two_way = next((each for each in speakers if each is self._lease), None) or next(
             (each for each in speakers if each is not push), None
         )
         sending = self.sender.choose(push, two_way)
-        best: tuple[float, Conversation | None, Sending | None, Position | None]
-        best = math.inf, None, None, None
+        best = None
         for speaker in speakers:
             if speaker.spent:
                 continue
@@ -205,24 +210,18 @@ class Peer:
             carried, position = None, None
             if sending and sending.conversation is speaker and not speaker.full:
                 position = sending.next_position(now)
-                due = -math.inf if position else speaker.probe_at(urgent=True)
+                due = -math.inf if position else speaker.probe_at(sending.layout.symbols)
                 carried = sending if due <= now else None
             else:
                 due = math.inf if speaker.full else speaker.hello_at()
             due = max(-math.inf if owes else due, speaker.path.free_at, self._retry_at)
-            if due < best[0]:
-                best = due, speaker, carried, position
+            if best is None or due < best.due:
+                best = Turn(due, speaker, carried, position)
         return best
 
-    def _speak(
-        self,
-        speaker: Conversation,
-        sending: Sending | None,
-        position: Position | None,
-        now: float,
-        send: Send,
-    ) -> bool:
+    def _speak(self, turn: Turn, now: float, send: Send) -> bool:
         """False if the gate refused. Nothing is then counted as sent."""
+        _, speaker, sending, position = turn
         session = speaker.prepare(now)
         message = self._control(speaker, session, now)
         if sending:

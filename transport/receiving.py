@@ -5,7 +5,7 @@ import math
 
 from transport.bundle import bundle_id
 from transport.contact import Post
-from transport.erasure import Layout, Position, decode_block
+from transport.erasure import Layout, decode_block
 from transport.session import Session
 from transport.shelf import Shelf
 from transport.wire import Cargo, Needs, Report
@@ -75,18 +75,17 @@ class Receiver:
         ):
             return True
         if layout.symbols == 1:
-            return position is None or self._deliver(layout, _only_symbol(position, cargo.symbol))
+            symbols = {position.place: cargo.symbol} if position else {}
+            return not symbols or self._deliver(layout, decode_block(symbols))
         partial = self._shelf.partial(self._peer_id, layout)
         self.behind = is_new and partial.symbols > 0
-        if position:
-            partial.add(position, cargo.symbol)
-        if not partial.whole:
-            return True
         try:
-            data = partial.assemble()
-        except FileNotFoundError:
-            data = b""
-        return self._deliver(layout, data)
+            if position:
+                partial.add(position, cargo.symbol)
+            return not partial.whole or self._deliver(layout, partial.assemble())
+        except FileNotFoundError:  # someone has cleared the shelf, so start again
+            self._shelf.discard(self._peer_id, layout.bundle_id)
+            raise
 
     def _deliver(self, layout: Layout, data: bytes) -> bool:
         if bundle_id(data) != layout.bundle_id:
@@ -103,10 +102,6 @@ class Receiver:
         _remember(self._delivered, layout.bundle_id)
         _remember(self.receipts, layout.bundle_id)
         self._shelf.discard(self._peer_id, layout.bundle_id)
-
-
-def _only_symbol(position: Position, symbol: bytes) -> bytes:
-    return decode_block({position.place: symbol})
 
 
 def _remember(ids: dict[bytes, None], new: bytes) -> None:

@@ -140,7 +140,11 @@ class Sender:
         self._just_pushed: bytes | None = None
         self.sending: Sending | None = None
 
+    def look_again(self) -> None:
+        self._stale = True
+
     def wake(self) -> None:
+        """The owner has spoken, so even a bundle just pushed may go again."""
         self._stale = True
         self._just_pushed = None
 
@@ -195,13 +199,11 @@ class Sender:
         self._stale = True
 
     def progress(self) -> tuple[bytes, int, int] | None:
-        if self._waiting is None or (
-            self._stale and self._waiting.bundle_id not in self._transfers
-        ):
-            return None
-        transfer = self._transfers.get(self._waiting.bundle_id)
-        confirmed = transfer.confirmed_bytes if transfer else 0
-        return self._waiting.bundle_id, confirmed, self._waiting.size
+        if self._waiting and (transfer := self._transfers.get(self._waiting.bundle_id)):
+            return self._waiting.bundle_id, transfer.confirmed_bytes, self._waiting.size
+        if self.sending:  # a push, of which nothing is ever confirmed
+            return self.sending.layout.bundle_id, 0, self.sending.layout.size
+        return None
 
     def _note_start(self, layout: Layout) -> None:
         begun = self._memory.begun.get(layout.bundle_id)

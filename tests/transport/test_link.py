@@ -1,0 +1,463 @@
+"""Two-way delivery: contacts, pacing, resuming and the gate."""
+
+import math
+import random
+
+import pytest
+
+from tests.transport.rig import Node, Rig
+from transport.bundle import bundle_id
+from transport.emulation import Quality
+from transport.errors import TransportError
+from transport.link import Contact, airtime_bytes
+
+SLOW = Quality(9600, 1.5)
+FAST = Quality(256_000, 0.7)
+MEGABYTE = 1_000_000
+
+
+def ends(rig, direction):
+    return (rig.agent, rig.hub) if direction == "up" else (rig.hub, rig.agent)
+
+
+@pytest.mark.parametrize("size", [1, 100, 1152, 1153, 5000, 64 * 1152, 64 * 1152 + 1, 200_000])
+def test_bundles_cross_both_ways_once_over_a_bad_link(tmp_path, size):
+    rig = Rig(tmp_path, Quality(64_000, 0.6, 0.2, 3, duplication=0.1, reordering=0.1), size)
+    up = [rig.agent.queue(size), rig.agent.queue(300)]
+    down = [rig.hub.queue(size)]
+    rig.call()
+    assert rig.drain(600)
+    rig.run(60)
+    assert (rig.hub.inbox, rig.agent.inbox) == (up, down)
+
+
+def test_a_small_bundle_takes_one_datagram_and_one_receipt(tmp_path):
+    rig = Rig(tmp_path, SLOW)
+    rig.agent.queue(500)
+    rig.call(60)
+    rig.run(100)
+    assert not rig.agent.outbox
+    assert len(rig.agent.sent) == len(rig.hub.sent) == 1
+    assert rig.agent.bytes_sent + rig.hub.bytes_sent <= 500 + 140
+    assert rig.agent.calls["save_state"] == rig.hub.calls["save_state"] == 1
+    assert rig.agent.calls["began"] == 1
+    assert rig.hub.addresses_heard == [rig.agent.address]
+    assert rig.agent.addresses_heard == [rig.hub.address]
+
+
+@pytest.mark.parametrize("size", [200, 3000, 100_000])
+@pytest.mark.parametrize("rate", [2400, 64_000])
+def test_airtime_is_predicted(tmp_path, size, rate):
+    rig = Rig(tmp_path, Quality(rate, 1.0))
+    rig.agent.queue(size)
+    rig.call()
+    assert rig.drain(600)
+    used = rig.agent.bytes_sent + rig.hub.bytes_sent
+    assert airtime_bytes(size, rate) == pytest.approx(used, rel=0.02)
+
+
+@pytest.mark.parametrize("quality", [SLOW, Quality(10e6, 0.01)])
+def test_an_idle_window_costs_a_handful_of_datagrams(tmp_path, quality):
+    rig = Rig(tmp_path, quality)
+    rig.call(1200)
+    rig.run(1100)
+    assert rig.hub.link.in_contact() == {rig.agent.id}
+    rig.run(200)
+    assert len(rig.agent.sent) + len(rig.hub.sent) <= 7
+    assert rig.agent.link.in_contact() == rig.hub.link.in_contact() == set()
+
+
+def test_an_idle_day_on_an_open_link_is_cheap_and_a_model_still_comes_at_once(tmp_path):
+    rig = Rig(tmp_path, SLOW)
+    rig.call()
+    rig.run(86_400)
+    assert rig.agent.bytes_sent + rig.hub.bytes_sent < 6000
+    assert rig.agent.calls["transmit"] < 100
+    rig.hub.queue(1000)
+    assert rig.drain(4)
+
+
+def test_hellos_to_an_absent_hub_back_off(tmp_path):
+    rig = Rig(tmp_path, SLOW)
+    rig.loses = lambda node, datagram: True
+    rig.call(1200)
+    rig.run(1300)
+    assert 5 <= len(rig.agent.sent) <= 11
+
+
+def test_a_restarted_hub_is_called_again_by_an_idle_agent(tmp_path):
+    rig = Rig(tmp_path, FAST)
+    rig.call()
+    rig.run(2)
+    rig.hub.restart()
+    rig.hub.queue(5000)
+    assert rig.drain(15)
+
+
+def test_opening_the_same_contact_again_sends_nothing(tmp_path):
+    rig = Rig(tmp_path, SLOW)
+    rig.call(60)
+    for _ in range(50):
+        rig.run(1)
+        rig.call(60 - rig.now + 0.001)
+    assert len(rig.agent.sent) == len(rig.hub.sent) == 1
+
+
+@pytest.mark.parametrize("seconds", [10, 100])
+def test_the_hub_learns_that_a_window_has_been_moved(tmp_path, seconds):
+    rig = Rig(tmp_path, SLOW)
+    rig.hub.queue(MEGABYTE)
+    rig.call(50)
+    rig.run(5)
+    rig.call(seconds)
+    rig.run(200)
+    assert seconds < rig.hub.sent[-1].at < 5 + seconds
+
+
+@pytest.mark.parametrize("direction", ["up", "down"])
+def test_nothing_outruns_the_rate_the_datagram_size_or_the_window(tmp_path, direction):
+    rig = Rig(tmp_path, Quality(9600, 1.5, 0.2))
+    sender, _ = ends(rig, direction)
+    sender.queue(MEGABYTE)
+    rig.call(60, datagram_bytes=128)
+    rig.run(200)
+    for node in (rig.agent, rig.hub):
+        assert max(len(sent.datagram) for sent in node.sent) <= 128
+        assert node.sent[-1].at + node.sent[-1].size / 1200 + 0.75 <= 60
+        busy_until = 0
+        for sent in node.sent:
+            assert busy_until - sent.at <= 0.021
+            busy_until = max(busy_until, sent.at) + sent.size / 1200
+    assert sender.bytes_sent > 0.85 * 60 * 1200
+
+
+@pytest.mark.parametrize("direction", ["up", "down"])
+@pytest.mark.parametrize("allowance", [600, 20_000])
+def test_an_allowance_limits_both_ends_together(tmp_path, direction, allowance):
+    rig = Rig(tmp_path, SLOW)
+    sender, receiver = ends(rig, direction)
+    data = sender.queue(allowance * 2)
+    rig.call(300, byte_allowance=allowance)
+    rig.run(400)
+    assert allowance / 3 < rig.agent.bytes_sent + rig.hub.bytes_sent <= allowance
+    for _ in range(12):
+        rig.call(300, byte_allowance=allowance)
+        rig.run(400)
+    assert receiver.inbox == [data]
+
+
+@pytest.mark.parametrize(
+    ("quality", "least"),
+    [
+        (Quality(2400, 2.0, 0.1), 0.75),
+        (Quality(9600, 1.5), 0.92),
+        (Quality(9600, 1.5, 0.2), 0.88),
+        (Quality(64_000, 2.0, 0.2, burst=4), 0.85),
+    ],
+)
+def test_goodput(tmp_path, quality, least):
+    seconds = []
+    for seed in range(6):
+        rig = Rig(tmp_path / str(seed), quality, seed)
+        rig.agent.queue(int(60 * quality.rate_bps / 8 * (1 - quality.loss)))
+        rig.call()
+        assert rig.run(600, lambda rig=rig: rig.hub.inbox)
+        seconds.append(rig.now)
+    assert 60 * len(seconds) / sum(seconds) >= least
+
+
+@pytest.mark.parametrize("direction", ["up", "down"])
+@pytest.mark.parametrize("planned", [64_000, 1_000_000])
+def test_the_sender_backs_off_on_a_link_slower_than_planned(tmp_path, direction, planned):
+    rig = Rig(tmp_path, Quality(32_000, 0.6, 0.02))
+    sender, _ = ends(rig, direction)
+    sender.queue(500_000)
+    rig.call(rate_bps=planned)
+    assert rig.drain(500_000 * 8 / 32_000 / 0.75)
+    # The first two seconds go out at the planned rate, before any report can show the queue.
+    assert sender.bytes_sent < 1.15 * 500_000 + 2 * planned / 8
+
+
+def test_the_pace_recovers_with_the_link(tmp_path):
+    rig = Rig(tmp_path, Quality(16_000, 0.6))
+    rig.agent.queue(2 * MEGABYTE)
+    rig.call(rate_bps=64_000)
+    rig.run(60)
+    rig.set_quality(Quality(64_000, 0.6))
+    rig.run(90)
+    before = rig.agent.bytes_sent
+    rig.run(20)
+    assert rig.agent.bytes_sent - before > 0.95 * 20 * 8000
+
+
+def test_a_longer_route_is_not_taken_for_congestion_for_long(tmp_path):
+    rig = Rig(tmp_path, Quality(64_000, 0.1))
+    rig.agent.queue(2 * MEGABYTE)
+    rig.call()
+    rig.run(10)
+    rig.set_quality(Quality(64_000, 2.0))
+    rig.run(120)
+    before = rig.agent.bytes_sent
+    rig.run(20)
+    assert rig.agent.bytes_sent - before > 0.95 * 20 * 8000
+
+
+@pytest.mark.parametrize("round_trip", [0.01, 4.0])
+def test_an_unknown_round_trip_is_measured(tmp_path, round_trip):
+    rig = Rig(tmp_path, Quality(64_000, round_trip, 0.05))
+    rig.agent.queue(400_000)
+    rig.call(round_trip=None)
+    assert rig.drain(70)
+
+
+@pytest.mark.parametrize("direction", ["up", "down"])
+@pytest.mark.parametrize("fault", ["window", "cut", "kill agent", "kill hub"])
+def test_a_transfer_resumes(tmp_path, direction, fault):
+    rig = Rig(tmp_path, FAST)
+    sender, receiver = ends(rig, direction)
+    data = sender.queue(MEGABYTE)
+    rig.call(15 if fault == "window" else math.inf)
+    rig.run(15)
+    _, confirmed, size = sender.link.progress(receiver.id)
+    assert 0.35 * size < confirmed < 0.5 * size
+    if fault == "cut":
+        rig.loses = lambda node, datagram: True
+        rig.run(30)
+        rig.loses = lambda node, datagram: False
+    elif fault == "kill hub":
+        rig.hub.restart()
+    else:
+        if fault == "kill agent":
+            rig.agent.restart()
+        rig.run(30)
+        rig.call()
+    assert rig.drain(60)
+    assert receiver.inbox == [data]
+    assert sender.link.progress(receiver.id) is None
+    again = sender.bytes_sent - airtime_bytes(MEGABYTE, FAST.rate_bps)
+    assert again < (0.002 if fault == "window" else 0.04) * MEGABYTE
+    assert not list(receiver.folder.rglob("*.part"))
+
+
+@pytest.mark.parametrize("direction", ["up", "down"])
+@pytest.mark.parametrize("quality", [Quality(2400, 0.5, 0.1), Quality(64_000, 0.6, 0.1)])
+def test_short_windows_add_up_even_if_both_ends_restart_between_them(tmp_path, direction, quality):
+    rig = Rig(tmp_path, quality)
+    sender, receiver = ends(rig, direction)
+    data = sender.queue(int(quality.rate_bps))  # eight seconds of air
+    for _ in range(60 if quality.rate_bps < 9600 else 14):
+        rig.call(2.5)
+        rig.run(10)
+        for node in (rig.agent, rig.hub):
+            node.link.flush()
+            node.restart()
+    assert receiver.inbox == [data]
+    assert not sender.outbox
+
+
+def test_a_transfer_goes_on_over_a_radio_with_smaller_datagrams(tmp_path):
+    rig = Rig(tmp_path, Quality(64_000, 0.3))
+    data = rig.agent.queue(100_000)
+    rig.call(10)
+    rig.run(20)
+    first = len(rig.agent.sent)
+    rig.call(datagram_bytes=300)
+    assert rig.drain(60)
+    assert rig.hub.inbox == [data]
+    assert sum(len(sent.datagram) for sent in rig.agent.sent[first:]) < 35_000
+
+
+@pytest.mark.parametrize("size", [100, 5000])
+def test_a_lost_receipt_is_repeated_even_after_a_restart(tmp_path, size):
+    rig = Rig(tmp_path, SLOW)
+    data = rig.agent.queue(size)
+    rig.loses = lambda node, datagram: node is rig.hub
+    rig.call()
+    rig.run(20)
+    assert rig.hub.inbox == [data]
+    assert rig.agent.outbox
+    rig.hub.restart()
+    rig.loses = lambda node, datagram: False
+    assert rig.drain(60)
+    assert rig.hub.inbox == [data]
+
+
+def test_no_receipt_is_sent_until_the_bundle_is_committed(tmp_path):
+    def fail(*_):
+        raise OSError("no space left on device")
+
+    rig = Rig(tmp_path, FAST)
+    data = rig.agent.queue(50_000)
+    rig.hub.deliver = fail
+    rig.call()
+    assert not rig.drain(60)
+    del rig.hub.deliver
+    assert rig.drain(60)
+    assert rig.hub.inbox == [data]
+    assert rig.agent.bytes_sent < 60_000
+
+
+@pytest.mark.parametrize("damage", ["remove folder", "overwrite", "truncate and restart"])
+def test_a_damaged_shelf_costs_only_time(tmp_path, damage):
+    rig = Rig(tmp_path, FAST)
+    data = rig.agent.queue(150_000)
+    rig.call()
+    rig.run(3)
+    (path,) = rig.hub.folder.rglob("*.part")
+    if damage == "remove folder":
+        path.unlink()
+        path.parent.rmdir()
+    elif damage == "overwrite":
+        path.write_bytes(bytes(path.stat().st_size))
+    else:
+        path.write_bytes(path.read_bytes()[:10_000])
+        rig.hub.restart()
+    assert rig.drain(120)
+    assert rig.hub.inbox == [data]
+
+
+def test_a_held_bundle_makes_way_and_resumes_when_released(tmp_path):
+    rig = Rig(tmp_path, FAST)
+    large = rig.agent.queue(300_000)
+    rig.call()
+    rig.run(5)
+    rig.agent.outbox.clear()
+    small = rig.agent.queue(1000)
+    rig.run(30)
+    assert rig.hub.inbox == [small]
+    rig.agent.outbox[bundle_id(large)] = large
+    rig.agent.wake()
+    assert rig.drain(30)
+    assert rig.hub.inbox == [small, large]
+    assert rig.agent.bytes_sent < 1.06 * 301_000
+
+
+def test_a_bundle_that_vanishes_unannounced_is_given_up(tmp_path):
+    rig = Rig(tmp_path, FAST)
+    dropped = rig.agent.queue(300_000)
+    kept = rig.agent.queue(1000)
+    rig.call()
+    rig.run(1)
+    del rig.agent.outbox[bundle_id(dropped)]
+    assert rig.drain(10)
+    assert rig.hub.inbox == [kept]
+
+
+def test_a_shut_gate_loses_nothing_and_is_asked_once_a_second(tmp_path):
+    rig = Rig(tmp_path, SLOW)
+    rig.agent.queue(3000)
+    rig.agent.gate_open = False
+    rig.call(byte_allowance=4000)
+    rig.run(100)
+    assert rig.agent.calls["transmit"] <= 102
+    assert rig.agent.calls["began"] == 0
+    rig.agent.gate_open = True
+    assert rig.drain(10)
+    assert len(rig.agent.sent) == 3
+
+
+def test_a_closed_agent_says_nothing_but_still_takes_data_in(tmp_path):
+    rig = Rig(tmp_path, SLOW)
+    rig.call(600)
+    rig.run(5)
+    rig.agent.link.close(rig.hub.id)
+    model = rig.hub.queue(5000)
+    rig.run(700)
+    assert len(rig.agent.sent) == 1
+    assert rig.agent.inbox == [model]
+    rig.call(600)
+    assert rig.drain(3)
+
+
+def test_one_hub_keeps_many_agents_apart(tmp_path):
+    rng = random.Random(0)
+    hub = Node(("hub", 1), tmp_path / "hub", rng, answers=True)
+    agents = [Node(("agent", n), tmp_path / str(n), rng, answers=False) for n in range(400)]
+    short_ids = {(agent.id[0] | 0x80, agent.id[1]) for agent in agents}
+    assert len(short_ids) < len(agents), "some agents must share a short header"
+    nodes = {node.address: node for node in (hub, *agents)}
+    for agent in agents:
+        hub.members[agent.id] = agent.identity.public
+        agent.members[hub.id] = hub.identity.public
+        agent.link.open(hub.id, Contact(hub.address, 9600, 100.0), 0.0)
+    updates = set()
+    for now in range(4):
+        if now == 2:
+            updates = {agent.queue(100) for agent in agents}
+        for node in nodes.values():
+
+            def send(_, datagram, address, node=node, now=now):
+                nodes[address].link.receive(datagram, node.address, now)
+                return True
+
+            node.link.transmit(now, send)
+    assert set(hub.inbox) == updates
+    assert not any(agent.outbox for agent in agents)
+
+
+def test_a_run_repeats_exactly_from_its_seed(tmp_path):
+    def trace(folder):
+        rig = Rig(folder, Quality(64_000, 0.5, 0.2, 3, 0.1, 0.1), seed=5)
+        rig.agent.queue(50_000)
+        rig.hub.queue(50_000)
+        rig.call()
+        assert rig.drain(100)
+        return rig.agent.sent + rig.hub.sent
+
+    assert trace(tmp_path / "first") == trace(tmp_path / "second")
+
+
+def suffer_faults(rig, rng):
+    for _ in range(25):
+        node = rng.choice([rig.agent, rig.hub])
+        match rng.randrange(7):
+            case 0:
+                node.restart()
+            case 1:
+                node.gate_open = rng.random() < 0.6
+            case 2:
+                rig.call(rng.uniform(1, 30), datagram_bytes=rng.choice([None, 128, 500]))
+            case 3:
+                rig.push(0.2, rng.uniform(1, 10), datagram_bytes=rng.choice([None, 300]))
+            case 4:
+                node.link.close(rig.other(node).id)
+            case 5:
+                rig.call(rng.uniform(1, 30), byte_allowance=rng.randrange(5000))
+            case 6:
+                node.outbox = dict(reversed(node.outbox.items()))
+                node.wake()
+        rig.run(rng.uniform(0, 8))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_everything_arrives_once_after_random_faults(tmp_path, seed):
+    rng = random.Random(seed)
+    quality = Quality(rng.choice([2400, 9600, 64_000]), rng.uniform(0, 2), 0.15, 2, 0.1, 0.1)
+    rig = Rig(tmp_path, quality, seed)
+    queued = {
+        node: sorted(node.queue(rng.choice([150, 3000, 30_000])) for _ in range(3))
+        for node in (rig.agent, rig.hub)
+    }
+    suffer_faults(rig, rng)
+    rig.run(40)
+    rig.agent.gate_open = rig.hub.gate_open = True
+    rig.call()
+    assert rig.drain(3000)
+    for node, bundles in queued.items():
+        assert sorted(rig.other(node).inbox) == bundles
+
+
+@pytest.mark.parametrize(
+    ("terms", "cause"),
+    [
+        ({"rate_bps": 0}, "rate"),
+        ({"rate_bps": math.nan}, "rate"),
+        ({"ends_at": math.nan}, "end"),
+        ({"round_trip": -1}, "round trip"),
+        ({"datagram_bytes": 64}, "128 to"),
+        ({"one_way_loss": 1.0}, "below 1"),
+    ],
+)
+def test_impossible_contacts_are_refused(terms, cause):
+    with pytest.raises(TransportError, match=cause):
+        Contact(**{"address": None, "rate_bps": 9600, "ends_at": 1.0} | terms)

@@ -1,0 +1,195 @@
+"""Strangers, replays, damaged datagrams and restored backups."""
+
+import random
+
+import pytest
+
+from tests.transport.rig import Rig
+from transport import wire
+from transport.cipher import Cipher
+from transport.emulation import Quality
+from transport.erasure import Layout, Position
+from transport.errors import TransportError
+from transport.memory import Memory
+
+ELSEWHERE = ("elsewhere", 9)
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(tmp_path, Quality(64_000, 0.3))
+
+
+def exchange(rig, size=20_000):
+    rig.agent.queue(size)
+    rig.hub.queue(size)
+    rig.call(30)
+    assert rig.drain(30)
+    rig.run(40)
+
+
+def traces(node):
+    files = sorted(node.folder.rglob("*"))
+    return len(node.sent), len(node.inbox), len(node.addresses_heard), dict(node.state), files
+
+
+def test_a_stranger_gets_no_answer_and_costs_no_disk(rig):
+    rig.hub.members.clear()
+    rig.agent.queue(50_000)
+    rig.call(60)
+    rig.run(100)
+    assert rig.agent.sent
+    assert traces(rig.hub) == (0, 0, 0, {}, [])
+
+
+def test_a_stranger_cannot_be_called(rig):
+    rig.agent.members.clear()
+    with pytest.raises(TransportError, match="not enrolled"):
+        rig.call()
+
+
+def test_a_revoked_agent_is_cut_off_mid_transfer(rig):
+    rig.agent.queue(100_000)
+    rig.call()
+    rig.run(5)
+    answers = len(rig.hub.sent)
+    rig.hub.members.clear()
+    rig.hub.link.forget(rig.agent.id)
+    rig.run(100)
+    assert (len(rig.hub.sent), rig.hub.inbox) == (answers, [])
+    assert not list(rig.hub.folder.rglob("*.part"))
+
+
+def test_an_end_that_does_not_answer_stays_quiet(rig):
+    rig.hub.answers = False
+    data = rig.agent.queue(2000)
+    rig.call(60)
+    rig.run(100)
+    assert (rig.hub.sent, rig.hub.inbox) == ([], [data])
+
+
+def test_nothing_of_a_bundle_shows_on_the_air(rig):
+    data = rig.agent.queue(500)
+    (bundle_id,) = rig.agent.outbox
+    rig.call()
+    assert rig.drain(5)
+    air = b"".join(sent.datagram for sent in rig.agent.sent + rig.hub.sent)
+    assert data[:8] not in air
+    assert bundle_id not in air
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_replays_and_reflections_do_nothing(rig, restart):
+    exchange(rig)
+    rig.agent.restart()
+    exchange(rig)
+    recording = rig.agent.sent + rig.hub.sent
+    for node in (rig.agent, rig.hub):
+        if restart:
+            node.restart()
+        node.received.clear()
+    rig.hub.queue(1000)
+    before = traces(rig.agent), traces(rig.hub)
+    for sent in recording:
+        for node in (rig.agent, rig.hub):
+            node.link.receive(sent.datagram, ELSEWHERE, rig.now)
+        rig.run(0.1)
+    assert (traces(rig.agent), traces(rig.hub)) == before
+
+
+def test_a_replay_cannot_redirect_a_live_transfer(rig):
+    rig.hub.queue(100_000)
+    rig.call()
+    rig.run(5)
+    for sent in rig.agent.sent[:-1]:
+        rig.hub.link.receive(sent.datagram, ELSEWHERE, rig.now)
+    assert rig.drain(15)
+    assert {sent.address for sent in rig.hub.sent} == {rig.agent.address}
+
+
+def test_the_hub_follows_an_agent_to_a_new_address(rig):
+    rig.hub.queue(100_000)
+    rig.call()
+    rig.run(5)
+    first, rig.agent.address = rig.agent.address, ("agent", 2)
+    assert rig.drain(30)
+    assert rig.hub.addresses_heard == [first, ("agent", 2)]
+
+
+@pytest.mark.parametrize("restored", ["agent", "hub"])
+def test_a_node_restored_from_a_backup_talks_at_once(rig, restored):
+    node = getattr(rig, restored)
+    exchange(rig)
+    backup = dict(node.state)
+    for _ in range(5):
+        node.restart()
+        exchange(rig, 100)
+    node.state = backup
+    node.restart()
+    rig.agent.queue(100)
+    rig.call()
+    assert rig.drain(1)
+
+
+def test_state_is_bounded_and_even_a_very_old_backup_is_heard_in_the_end(rig):
+    for _ in range(300):
+        rig.agent.restart()
+        rig.call(1)
+        rig.run(2)
+    assert len(rig.hub.state[rig.agent.id]) < 2000
+    before = traces(rig.hub)
+    rig.hub.link.receive(rig.agent.sent[0].datagram, ELSEWHERE, rig.now)
+    rig.run(5)
+    assert traces(rig.hub) == before
+    rig.agent.state.clear()
+    rig.agent.restart()
+    rig.agent.queue(100)
+    rig.call()
+    assert rig.drain(60)
+
+
+@pytest.mark.parametrize(("state", "cause"), [(b"\x02", "newer"), (b"\x01\x05", "cut short")])
+def test_unreadable_state_is_refused_and_not_replaced(rig, state, cause):
+    rig.hub.state[rig.agent.id] = state
+    with pytest.raises(TransportError, match=cause):
+        Memory(rig.hub, rig.agent.id, rig.rng.randbytes)
+
+
+def test_damaged_datagrams_do_nothing(rig):
+    rig.loses = lambda node, datagram: True
+    rig.agent.queue(100)
+    rig.call(1)
+    rig.run(2)
+    good = rig.agent.sent[0].datagram
+    for at in range(len(good)):
+        flipped = good[:at] + bytes([good[at] ^ 0x80]) + good[at + 1 :]
+        for datagram in (good[:at], flipped, rig.rng.randbytes(at)):
+            rig.hub.link.receive(datagram, ELSEWHERE, rig.now)
+    rig.run(5)
+    assert traces(rig.hub) == (0, 0, 0, {}, [])
+
+
+def test_nonsense_from_a_member_never_raises_or_delivers(rig):
+    rng = random.Random(1)
+    cipher = Cipher(rig.agent.identity, rig.hub.identity.public)
+    rig.hub.queue(100_000)
+    for number in range(3000):
+        needs = wire.Needs({0: wire.Gap(3, 9)}, 1, cut_short=False)
+        message = wire.Message(
+            number % 50,
+            asks=True,
+            opening=wire.Opening(wire.CallId(1, 1 + number // 50), 64_000, 0.3, 1232, 5, None),
+            receipts=(bytes(8),),
+            report=wire.Report(number % 7, 1, 0, 0, needs),
+            cargo=wire.Cargo(
+                number % 5, Layout(bytes(8), 90, 30), Position(0, number % 2), bytes(30)
+            ),
+        )
+        plain = bytearray(wire.encode(message))
+        for _ in range(rng.randrange(3)):
+            plain[rng.choice([0, *range(4, len(plain))])] = rng.randrange(256)
+        rig.hub.link.receive(cipher.seal(bytes(plain), None), ELSEWHERE, rig.now)
+        rig.run(0.05)
+    assert rig.hub.sent
+    assert rig.hub.inbox == []
+    assert len(list(rig.hub.folder.rglob("*.part"))) <= 4
