@@ -3,16 +3,19 @@
     python benchmarks/clipping.py [--seconds 3] [MODEL ...]
 
 One thread, batch 256, data in memory. A private step is clipping, noise and the SGD update. Opacus
-draws its noise with `torch.randn`; ours is cryptographic. The contenders take turns, so that a
-busy machine slows them alike.
+draws its noise with `torch.randn`; ours is cryptographic. Each contender has a process of its
+own, so that none inherits another's heap, and they take turns, so that a busy machine slows them
+alike.
 """
 
 import argparse
+import multiprocessing
 import statistics
 import time
 import warnings
 from collections.abc import Callable
 from itertools import product
+from multiprocessing.connection import Connection
 
 import torch
 from models import WORKLOADS, Workload
@@ -105,17 +108,39 @@ def fastest(
     return name, step
 
 
-def measure(workload: Workload, seconds: float) -> tuple[list[float], str]:
-    """Records a second for the plain step, Opacus and ours, and the best mode of Opacus."""
+def contend(contender: str, name: str, pipe: Connection) -> None:
+    """Report the mode that was chosen, then time steps whenever asked."""
+    workload = WORKLOADS[name]
     inputs, targets = workload.batch(BATCH)
-    _, plain = fastest(workload, inputs, targets, [None])
-    mode, opacus = fastest(workload, inputs, targets, ["hooks", "ew", "ghost"])
-    steps = [plain, opacus, our_step(workload, inputs, targets)]
-    times: list[list[float]] = [[] for _ in steps]
+    if contender == "ours":
+        mode, step = "", our_step(workload, inputs, targets)
+    else:
+        modes = ["hooks", "ew", "ghost"] if contender == "opacus" else [None]
+        mode, step = fastest(workload, inputs, targets, modes)
+    step()
+    pipe.send(mode)
+    while seconds := pipe.recv():
+        pipe.send(step_seconds(step, seconds))
+
+
+def measure(name: str, seconds: float) -> tuple[list[float], str]:
+    """Records a second for the plain step, Opacus and ours, and the best mode of Opacus."""
+    context = multiprocessing.get_context("fork")
+    pipes, modes = [], []
+    for contender in ("plain", "opacus", "ours"):
+        pipe, their_end = context.Pipe()
+        context.Process(target=contend, args=(contender, name, their_end), daemon=True).start()
+        their_end.close()
+        pipes.append(pipe)
+        modes.append(pipe.recv())
+    times: list[list[float]] = [[] for _ in pipes]
     for _ in range(TURNS):
-        for step, seen in zip(steps, times, strict=True):
-            seen += step_seconds(step, seconds / TURNS)
-    return [BATCH / statistics.median(seen) for seen in times], mode
+        for pipe, seen in zip(pipes, times, strict=True):
+            pipe.send(seconds / TURNS)
+            seen += pipe.recv()
+    for pipe in pipes:
+        pipe.send(None)
+    return [BATCH / statistics.median(seen) for seen in times], modes[1]
 
 
 def main() -> None:
@@ -131,7 +156,7 @@ def main() -> None:
     print(f"{'':16}{'not private':>12}{'Opacus':>10}{'ours':>10}{'/Opacus':>9}{'/plain':>8}  mode")
     ratios = []
     for name in options.models or WORKLOADS:
-        (plain, opacus, ours), mode = measure(WORKLOADS[name], options.seconds)
+        (plain, opacus, ours), mode = measure(name, options.seconds)
         ratios.append((ours / opacus, ours / plain))
         rates = f"{plain:12,.0f}{opacus:10,.0f}{ours:10,.0f}"
         print(f"{name:16}{rates}{ours / opacus:9.2f}{ours / plain:8.2f}  {mode}", flush=True)

@@ -73,13 +73,19 @@ class Randomness:
             size = min(_PAIRS_A_BLOCK, pairs - start)
             # Signed integers convert faster, and floats keep their precision near zero, where
             # the tails are made.
-            uniform = np.abs(self._words(size).view(np.int64).astype(np.float32))
-            radius = np.sqrt(-2 * np.log((uniform + 0.5) * 2.0**-63))
-            turns = self._words((size + 1) // 2).view(np.int32)[:size]
-            angle = turns.astype(np.float32) * (math.pi * 2.0**-31)
-            block = values[2 * start : 2 * (start + size)]
-            np.multiply(radius, np.cos(angle), out=block[:size])
-            np.multiply(radius, np.sin(angle), out=block[size:])
+            radius = self._words(size).view(np.int64).astype(np.float32)
+            np.abs(radius, out=radius)
+            radius += 0.5
+            radius *= 2.0**-63
+            np.log(radius, out=radius)
+            radius *= -2
+            np.sqrt(radius, out=radius)
+            angle = self._words((size + 1) // 2).view(np.int32)[:size].astype(np.float32)
+            angle *= math.pi * 2.0**-31
+            block = values[2 * start : 2 * (start + size)].reshape(2, size)
+            np.cos(angle, out=block[0])
+            np.sin(angle, out=block[1])
+            block *= radius
         return torch.from_numpy(values[:count])
 
     def _words(self, count: int) -> NDArray[np.uint64]:

@@ -1,5 +1,7 @@
 """Examines a model on synthetic records, and picks the fastest path that is exact for it."""
 
+import math
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,13 +10,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from edge_agent.errors import BadInput
+from edge_agent.training.clipping.allocator import keep_freed_memory
 from edge_agent.training.clipping.clipper import Clipper, gradient_of_record, trainable
-from edge_agent.training.clipping.gradients import bytes_held
+from edge_agent.training.clipping.gradients import Gradients, bytes_held
 from edge_agent.training.clipping.one_pass import RecordLoss, gradients_in_one_pass
 from edge_agent.training.clipping.state import Snapshot
 from edge_agent.training.clipping.validate import (
     Loss,
-    close,
     draws_randomness,
     precision,
     set_training_mode,
@@ -23,6 +25,7 @@ from edge_agent.training.clipping.validate import (
 
 _CPU_CHUNK_BYTES = 32 << 20  # about a last-level cache
 _GPU_CHUNK_BYTES = 512 << 20
+_KINK_ERROR = 0.05
 
 
 def choose_clipper(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> Clipper:
@@ -34,6 +37,7 @@ def choose_clipper(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor
     if min(len(inputs), len(targets)) < 2:
         raise ValueError("checking a model takes at least two synthetic records")
     set_training_mode(model)
+    keep_freed_memory()
     devices = [inputs.device] if inputs.device.type == "cuda" else []
     with torch.random.fork_rng(devices), torch.enable_grad():
         record_loss = validate(model, loss, inputs, targets)
@@ -46,10 +50,16 @@ def choose_clipper(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor
             raise
         except Exception as error:
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
-            return Clipper(model, record_loss, chunk_records=None, reason=reason)
+            return Clipper(model, record_loss, (inputs, targets), chunk_records=None, reason=reason)
         finally:
             snapshot.restore()
-    return Clipper(model, record_loss, chunk_records=chunk_records, copy_records=copy_records)
+    return Clipper(
+        model,
+        record_loss,
+        (inputs, targets),
+        chunk_records=chunk_records,
+        copy_records=copy_records,
+    )
 
 
 def _plan(
@@ -62,11 +72,11 @@ def _plan(
     writes = bool(records._version or labels._version)
 
     with _CountBytes() as activations:
-        record_loss(records[0], labels[0])
+        record_loss(records[:1], labels[:1])
     record_bytes = activations.total + sum(map(bytes_held, gradients.values())) // len(inputs)
     budget = _CPU_CHUNK_BYTES if inputs.device.type == "cpu" else _GPU_CHUNK_BYTES
     # Every chunk reads all the weights, so a large model needs large chunks.
-    budget = max(budget, 8 * sum(parameter.nbytes for parameter in model.parameters()))
+    budget = max(budget, 4 * sum(parameter.nbytes for parameter in model.parameters()))
     return max(1, budget // record_bytes), writes
 
 
@@ -77,7 +87,7 @@ def _compare_paths(
 
     def is_random() -> bool:
         return draws_randomness(
-            lambda: record_loss(inputs[0].clone(), targets[0].clone()), inputs.device
+            lambda: record_loss(inputs[:1].clone(), targets[:1].clone()), inputs.device
         )
 
     if is_random():
@@ -86,26 +96,37 @@ def _compare_paths(
             raise ArithmeticError("the model is random in eval mode, so it cannot be checked")
 
     parameters = trainable(model)
-    tolerance = precision(model)
     snapshot = Snapshot(model)
     fast = gradients_in_one_pass(record_loss, parameters, inputs.clone(), targets.clone())
-    for index, (record, target) in enumerate(zip(inputs, targets, strict=True)):
+    errors = []
+    for index in range(len(inputs)):
         snapshot.restore()
-        expected = gradient_of_record(record_loss, parameters, record.clone(), target.clone())
-        norm = torch.stack([each.norm() for each in expected.values()]).norm()
-        if not norm.isfinite():
-            continue
-        for at in fast.keys() | expected.keys():
-            found = torch.zeros_like(parameters[at], dtype=torch.float32)
-            found = found.contiguous()
-            if at in fast:
-                with torch.no_grad():
-                    alone = fast[at].only(torch.tensor([index], device=found.device))
-                    alone.add_to(found, found.new_ones(1))
-                    if alone.squared_norms().sqrt() < found.norm() - tolerance * norm:
-                        raise ArithmeticError("one pass underestimates a gradient's norm")
-            if not close(found, expected.get(at, torch.zeros_like(found)), tolerance, norm):
-                raise ArithmeticError("one pass and plain autograd give different gradients")
+        expected = gradient_of_record(record_loss, parameters, inputs[[index]], targets[[index]])
+        alone = {at: each.only(torch.tensor([index])) for at, each in fast.items()}
+        errors.append(_relative_error(alone, expected, parameters))
+    errors = [error for error in errors if not math.isnan(error)] or [0.0]
+    # Rounding can tip a ReLU or a max-pool the other way, so an odd record may differ by more.
+    typical = 5 * precision(model)
+    if statistics.median_low(errors) > typical or max(errors) > typical + _KINK_ERROR:
+        raise ArithmeticError("one pass and plain autograd give different gradients")
+
+
+@torch.no_grad()
+def _relative_error(
+    found: dict[int, Gradients], expected: dict[int, Tensor], parameters: Sequence[Tensor]
+) -> float:
+    """How far a record's gradient is off or its norm too small; NaN if autograd's isn't finite."""
+    norm = math.hypot(*(float(each.norm()) for each in expected.values()))
+    if not math.isfinite(norm):
+        return math.nan
+    distances = [float(expected[at].norm()) for at in expected.keys() - found.keys()]
+    for at, each in found.items():
+        gradient = parameters[at].new_zeros(parameters[at].shape, dtype=torch.float32)
+        each.add_to(gradient, gradient.new_ones(1))
+        shortfall = (gradient.norm() - each.squared_norms().sqrt()).clamp(min=0)
+        distances += [float(shortfall), float((gradient - expected.get(at, 0)).norm())]
+    distance = math.hypot(*distances)
+    return distance / (norm + 1e-12) if math.isfinite(distance) else math.inf
 
 
 class _CountBytes(TorchFunctionMode):

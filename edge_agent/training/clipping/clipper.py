@@ -31,6 +31,7 @@ class Clipper:
         self,
         model: nn.Module,
         record_loss: RecordLoss,
+        example: tuple[Tensor, Tensor],
         *,
         chunk_records: int | None,
         copy_records: bool = True,
@@ -46,6 +47,7 @@ class Clipper:
         self._parameters = trainable(model)
         self._sizes = [parameter.numel() for parameter in self._parameters]
         self._modes = [(module, module.training) for module in model.modules()]
+        self._known_forms = {_form(*example)}
         self._warned = False
 
     def clipped_sum(self, inputs: Tensor, targets: Tensor, clip_norm: float) -> Tensor:
@@ -64,9 +66,11 @@ class Clipper:
         chunks = math.ceil(len(inputs) / (self.chunk_records or len(inputs)))
         pairs = zip(inputs.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
         for module, training in self._modes:  # the caller may have evaluated in between
-            if module.training != training:
+            if module.training != training:  # reading is much cheaper than Module.__setattr__
                 module.training = training
         snapshot = Snapshot(self._model)
+        if _form(inputs, targets) not in self._known_forms:
+            self._check_form(inputs, targets, snapshot)
         for chunk in pairs:
             records, labels = (t.detach().to(device, copy=self._copy_records) for t in chunk)
             gradients = self._try_one_pass(records, labels, snapshot)
@@ -76,6 +80,22 @@ class Clipper:
                 self._add_clipped(gradients, totals, clip_norm)
             del gradients  # the next chunk reuses this memory
         return flat
+
+    def _check_form(self, inputs: Tensor, targets: Tensor, snapshot: Snapshot) -> None:
+        """Fail on a shape or type that would drop every record, without looking at any."""
+        device = self._parameters[0].device
+        blank = (torch.zeros_like(t[:1], device=device) for t in (inputs, targets))
+        try:
+            self._record_loss(*blank)
+        except Exception as error:
+            raise BadInput(
+                f"the model cannot take {inputs.dtype} records of shape {list(inputs.shape[1:])} "
+                f"with {targets.dtype} labels of shape {list(targets.shape[1:])} ({error}); "
+                "convert them in prepare()"
+            ) from error
+        finally:
+            snapshot.restore()
+        self._known_forms.add(_form(inputs, targets))
 
     def _try_one_pass(
         self, inputs: Tensor, targets: Tensor, snapshot: Snapshot
@@ -104,7 +124,7 @@ class Clipper:
         weights = Snapshot(self._model, parameters=True)
         device = totals[0].device
         for pair in zip(inputs, targets, strict=True):
-            record, target = (t.detach().to(device, copy=True) for t in pair)
+            record, target = (t.detach().unsqueeze(0).to(device, copy=True) for t in pair)
             try:
                 found = gradient_of_record(self._record_loss, self._parameters, record, target)
             except _OUT_OF_MEMORY:
@@ -149,6 +169,10 @@ class Clipper:
             log.warning("A record contributes nothing to training, because %s", why)
 
 
+def _form(inputs: Tensor, targets: Tensor) -> tuple[object, ...]:
+    return inputs.shape[1:], inputs.dtype, targets.shape[1:], targets.dtype
+
+
 def trainable(model: nn.Module) -> list[Tensor]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
@@ -158,7 +182,7 @@ def gradient_of_record(
 ) -> dict[int, Tensor]:
     """Plain autograd, for the parameters that this record used, by their position."""
     with torch.enable_grad():
-        loss = record_loss(record, target)
+        loss = record_loss(record, target).sum()
         if not loss.requires_grad:
             return {}
         found = torch.autograd.grad(loss, parameters, allow_unused=True)

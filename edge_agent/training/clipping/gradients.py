@@ -13,7 +13,7 @@ from torch import Tensor
 
 # Writing, measuring and summing one number of a whole gradient takes about as long as this many
 # multiply-adds inside a matrix product.
-_MEMORY_COST = 24
+_MEMORY_COST = 16
 # Bounds the float32 rounding of a Gram product, relative to the size of its terms.
 _GRAM_ROUNDING = 1e-6
 # Squares of smaller numbers underflow, and a huge other factor could hide behind that zero.
@@ -152,6 +152,12 @@ def combine(uses: Sequence[Gradients]) -> Gradients:
     if len(uses) == 1:
         return uses[0]
     return Whole(reduce(torch.add, (use.whole() for use in uses)))
+
+
+def sum_positions(values: Tensor, records: int, width: int) -> Whole:
+    """The gradients of a vector that acted at every position of a record, as a bias does."""
+    values = values.reshape(records, -1, width)
+    return Whole(values[:, 0] if values.shape[1] == 1 else values.sum(1))
 
 
 def bytes_held(gradients: Gradients) -> int:

@@ -4,19 +4,21 @@ Each rule takes the arguments of the torch function that it replaces, under the 
 returns None for a case that it doesn't cover, which then takes `Tape.own_copy`'s general way.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from edge_agent.training.clipping.gradients import Lookups, Outer, Whole
+from edge_agent.training.clipping.gradients import Lookups, Outer, Whole, sum_positions
 from edge_agent.training.clipping.patches import Window
 from edge_agent.training.clipping.tape import Tape
 
 Sizes = int | Sequence[int]
+
+_FEW_OUTPUTS = 16
+_MANY_INPUTS = 1024
 
 
 def linear(tape: Tape, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
@@ -24,7 +26,12 @@ def linear(tape: Tape, input: Tensor, weight: Tensor, bias: Tensor | None = None
         return None
     stacked = tape.unwrap(input)
     rows = stacked.reshape(-1, stacked.shape[-1])
-    output = functional.linear(rows, tape.stand_in(weight), _stand_in(tape, bias))
+    weights, offsets = tape.stand_in(weight), tape.stand_in(bias)
+    if len(weight) <= _FEW_OUTPUTS and rows.shape[1] >= _MANY_INPUTS and offsets is not None:
+        # A head on wide features: BLAS is faster with the narrow side as the product's rows.
+        output = torch.mm(weights, rows.T).T.contiguous() + offsets
+    else:
+        output = functional.linear(rows, weights, offsets)
     _watch_linear(tape, output, rows, weight, bias)
     return tape.wrap(output.view(*stacked.shape[:-1], -1))
 
@@ -60,7 +67,7 @@ def convolution(
     images, kernels, offsets = (
         _channels_last(images),
         _channels_last(kernels),
-        _stand_in(tape, bias),
+        tape.stand_in(bias),
     )
     outputs = len(weight)
 
@@ -77,7 +84,7 @@ def convolution(
             return _outer(backprops.movedim(1, -1), window.patches(images), records, weight.shape)
 
         def of_bias(backprops: Tensor) -> Whole:
-            return _sum_positions(backprops.movedim(1, -1), records, outputs)
+            return sum_positions(backprops.movedim(1, -1), records, outputs)
 
         tape.watch(output, (weight, of_weight), (bias, of_bias))
     if dims == 1:
@@ -113,58 +120,6 @@ def embedding(
 
     tape.watch(output, (weight, of_weight))
     return tape.wrap(output.view(*stacked.shape, -1))
-
-
-def layer_norm(
-    tape: Tape,
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Tensor | None:
-    if not tape.same_for_all(weight, bias):
-        return None
-    stacked = tape.unwrap(input)
-    output, mean, inverse_std = torch.native_layer_norm(
-        stacked, normalized_shape, _stand_in(tape, weight), _stand_in(tape, bias), eps
-    )
-
-    def summed(values: Tensor) -> Whole:
-        rows = _sum_positions(values, tape.records, math.prod(normalized_shape)).values
-        return Whole(rows.reshape(-1, *normalized_shape))
-
-    def of_weight(backprops: Tensor) -> Whole:
-        return summed((stacked.float() - mean.float()).mul_(inverse_std).mul_(backprops))
-
-    tape.watch(output, (weight, of_weight), (bias, summed))
-    return tape.wrap(output)
-
-
-def group_norm(
-    tape: Tape,
-    input: Tensor,
-    num_groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Tensor | None:
-    if not tape.same_for_all(weight, bias):
-        return None
-    stacked = tape.unwrap(input)
-    images = stacked.flatten(0, 1)
-    output = torch.group_norm(
-        images, num_groups, _stand_in(tape, weight), _stand_in(tape, bias), eps
-    )
-
-    def summed(values: Tensor) -> Whole:
-        return _sum_positions(values.movedim(1, -1), tape.records, images.shape[1])
-
-    def of_weight(backprops: Tensor) -> Whole:
-        return summed(torch.group_norm(images.float(), num_groups, eps=eps).mul_(backprops))
-
-    tape.watch(output, (weight, of_weight), (bias, summed))
-    return tape.wrap(output.view_as(stacked))
 
 
 def attention(
@@ -204,18 +159,6 @@ def cross_entropy(
     return tape.wrap(torch.unflatten(losses, 0, scores.shape[:2]))
 
 
-RULES: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
-    functional.linear: linear,
-    functional.conv1d: convolution,
-    functional.conv2d: convolution,
-    functional.embedding: embedding,
-    functional.layer_norm: layer_norm,
-    functional.group_norm: group_norm,
-    functional.scaled_dot_product_attention: attention,
-    functional.cross_entropy: cross_entropy,
-}
-
-
 def _watch_linear(
     tape: Tape, output: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None
 ) -> None:
@@ -223,7 +166,7 @@ def _watch_linear(
     tape.watch(
         output,
         (weight, lambda backprops: _outer(backprops, inputs, records, shape)),
-        (bias, lambda backprops: _sum_positions(backprops, records, shape[0])),
+        (bias, lambda backprops: sum_positions(backprops, records, shape[0])),
     )
 
 
@@ -241,15 +184,6 @@ def _pair(sizes: Sizes, dims: int, for_rows: int) -> tuple[int, int]:
     """A setting of a 1-d or 2-d convolution, as that of a 2-d one."""
     given = [sizes] if isinstance(sizes, int) else sizes
     return (for_rows if dims == 1 else given[0]), given[-1]
-
-
-def _sum_positions(values: Tensor, records: int, width: int) -> Whole:
-    values = values.reshape(records, -1, width)
-    return Whole(values[:, 0] if values.shape[1] == 1 else values.sum(1))
-
-
-def _stand_in(tape: Tape, tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tape.stand_in(tensor)
 
 
 def _is_vector(tensor: Tensor | None) -> bool:

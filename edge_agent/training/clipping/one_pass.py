@@ -13,11 +13,25 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from edge_agent.training.clipping import layers, norms
 from edge_agent.training.clipping.gradients import Gradients
-from edge_agent.training.clipping.layers import RULES
 from edge_agent.training.clipping.tape import Tape
 
+# Runs the model and the loss on a batch of one record. The values it returns are summed.
 RecordLoss = Callable[[Tensor, Tensor], Tensor]
+
+_RULES: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
+    functional.linear: layers.linear,
+    functional.conv1d: layers.convolution,
+    functional.conv2d: layers.convolution,
+    functional.embedding: layers.embedding,
+    functional.scaled_dot_product_attention: layers.attention,
+    functional.cross_entropy: layers.cross_entropy,
+    functional.layer_norm: norms.layer_norm,
+    functional.group_norm: norms.group_norm,
+    functional.batch_norm: norms.batch_norm,
+    functional.instance_norm: norms.instance_norm,
+}
 
 # Lets the rules reach the linear layers inside attention. Without it they take the general way.
 _look_inside = getattr(torch.overrides, "redispatch_function", None)
@@ -26,17 +40,13 @@ _look_inside = getattr(torch.overrides, "redispatch_function", None)
 def gradients_in_one_pass(
     record_loss: RecordLoss, parameters: Sequence[Tensor], inputs: Tensor, targets: Tensor
 ) -> dict[int, Gradients]:
-    tape = Tape(parameters, len(inputs))
-
-    def taped_loss(record: Tensor, target: Tensor) -> Tensor:
-        tape.start()
-        with _ApplyRules(tape):
-            return record_loss(record, target)
-
-    with warnings.catch_warnings():
+    records, labels = inputs.unsqueeze(1), targets.unsqueeze(1)
+    with Tape(parameters, len(inputs)) as tape, warnings.catch_warnings():
         # vmap loops over an operation that it cannot batch, which is still exact.
         warnings.filterwarnings("ignore", message="There is a performance drop")
-        losses = torch.vmap(taped_loss, randomness="different")(inputs, targets)
+        with _ApplyRules(tape):
+            losses = record_loss(tape.wrap(records), tape.wrap(labels))
+        losses = tape.unwrap(losses)
     return tape.gradients(losses)
 
 
@@ -54,7 +64,7 @@ class _ApplyRules(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        rule = RULES.get(func)
+        rule = _RULES.get(func)
         if rule is not None and not self._tape.inside_other_transform():
             output = rule(self._tape, *args, **kwargs)
             if output is not None:

@@ -6,6 +6,8 @@ holds the whole chunk. `Tape.unwrap` and `Tape.wrap` cross between the two views
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,10 +18,17 @@ from edge_agent.training.clipping.gradients import Gradients, Whole, combine
 
 # Turns the gradient at a layer's output into the gradients of one of its parameters.
 Formula = Callable[[Tensor], Gradients]
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
 
 class UntrackedParameter(RuntimeError):
     """A parameter reached the loss by a way that the tape cannot see, such as TorchScript."""
+
+
+@cache
+def _load_vmap_rules() -> None:
+    """The first call of `torch.vmap` registers the rules that are written in Python."""
+    torch.vmap(torch.neg)(torch.zeros(1))
 
 
 class Tape:
@@ -32,9 +41,14 @@ class Tape:
         self._watched: list[tuple[GradientEdge, list[tuple[int, Formula]]]] = []
         self._level = 0
 
-    def start(self) -> None:
-        """Call first thing inside `torch.vmap`."""
-        self._level = _functorch.current_level()
+    def __enter__(self) -> "Tape":
+        """Enter vmap as `torch.vmap` does, without its costly handling of nested arguments."""
+        _load_vmap_rules()
+        self._level = _functorch._vmap_increment_nesting(self.records, "different")
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _functorch._vmap_decrement_nesting()
 
     def inside_other_transform(self) -> bool:
         return _functorch.current_level() != self._level
@@ -55,9 +69,9 @@ class Tape:
     def trains(self, value: object) -> bool:
         return id(value) in self._positions
 
-    def stand_in(self, tensor: Tensor) -> Tensor:
+    def stand_in(self, tensor: MaybeTensor) -> MaybeTensor:
         """A parameter's value for a layer whose output will be watched."""
-        return self._stand_ins.get(id(tensor), tensor)
+        return tensor if tensor is None else self._stand_ins.get(id(tensor), tensor)
 
     def own_copy(self, tensor: Tensor) -> Tensor:
         """Give each record its own view of a parameter, so that autograd keeps them apart.
@@ -87,9 +101,8 @@ class Tape:
         if not losses.requires_grad:
             return {}
         # Autograd skips the layers' weight gradients, because nobody asks for the stand-ins'.
-        edges = [edge for edge, _ in self._watched]
-        edges += [get_gradient_edge(parameter) for parameter in self._parameters]
-        found = list(torch.autograd.grad(losses.sum(), edges, allow_unused=True))
+        wanted: list[Any] = [*(edge for edge, _ in self._watched), *self._parameters]
+        found = list(torch.autograd.grad(losses.sum(), wanted, allow_unused=True))
         if any(gradient is not None for gradient in found[len(self._watched) :]):
             raise UntrackedParameter("a parameter is used outside torch's Python functions")
 

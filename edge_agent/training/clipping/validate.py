@@ -43,7 +43,7 @@ def set_training_mode(model: nn.Module) -> None:
 
 
 def validate(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> RecordLoss:
-    """Check the model and loss, and return the loss of one record that has no batch dimension."""
+    """Check the model and loss, and return the two joined for a batch of one record."""
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise BadInput("the model has lazy layers; run it once in build_model() to size them")
     parameters = trainable(model)
@@ -72,7 +72,7 @@ def validate(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> R
 
         record_loss = _for_one_record(model, loss, output)
         with _blame("the model or loss fails on a batch of one record", "name squeeze()'s dim"):
-            gradient_of_record(record_loss, parameters, inputs[0].clone(), targets[0].clone())
+            gradient_of_record(record_loss, parameters, inputs[:1].clone(), targets[:1].clone())
         with torch.no_grad(), _blame("the model or loss fails on synthetic records", "check it"):
             _check_independence(model, loss, inputs, targets)
             if losses.dim() == 0:
@@ -86,10 +86,10 @@ def _for_one_record(model: nn.Module, loss: Loss, batch_output: object) -> Recor
     dims = batch_output.dim() if isinstance(batch_output, Tensor) else 0
 
     def record_loss(record: Tensor, target: Tensor) -> Tensor:
-        output = model(record.unsqueeze(0))
+        output = model(record)
         if dims and output.dim() == dims - 1:  # a bare squeeze() took the batch dimension too
             output = output.unsqueeze(0)
-        return loss(output, target.unsqueeze(0)).sum()
+        return loss(output, target)
 
     return record_loss
 

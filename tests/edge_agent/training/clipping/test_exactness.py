@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from edge_agent.training.clipping import choose_clipper
+from edge_agent.training.clipping import choose_clipper, gradients
 from tests.edge_agent.training.clipping import zoo
 from tests.edge_agent.training.clipping.zoo import Case, Net, reference, relative_error
 
@@ -192,3 +192,17 @@ def test_chunks_new_weights_and_the_callers_modes_do_not_disturb_the_sum(name):
 def test_larger_records_get_smaller_chunks():
     small, large = (Case(zoo.cnn, (2, size, size)).prepare()[1] for size in (16, 128))
     assert small.chunk_records > 20 * large.chunk_records
+
+
+@pytest.mark.parametrize(
+    ("method", "wrong"),
+    [
+        ("add_to", lambda self, total, scales: None),
+        ("squared_norms", lambda self: torch.zeros(len(self.inputs))),
+    ],
+)
+def test_a_fast_path_that_disagrees_with_autograd_is_not_used(monkeypatch, method, wrong):
+    monkeypatch.setattr(gradients.Outer, method, wrong)
+    _, clipper = CASES["mlp"].prepare()
+    assert clipper.name == "one record at a time"
+    assert "different gradients" in clipper.reason

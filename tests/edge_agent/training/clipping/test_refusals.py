@@ -118,3 +118,18 @@ def test_the_clipping_norm_must_be_positive_and_finite(clip_norm):
     case = Case(zoo.mlp)
     with pytest.raises(ValueError, match="clipping norm"):
         case.prepare()[1].clipped_sum(*case.batch(2), clip_norm)
+
+
+def test_records_of_a_type_that_the_model_cannot_take_are_refused_not_dropped():
+    case = Case(zoo.mlp)
+    inputs, targets = case.batch(3)
+    with pytest.raises(BadInput, match=r"torch\.uint8 records of shape \[6\]"):
+        case.prepare()[1].clipped_sum(inputs.to(torch.uint8), targets, 1.0)
+
+
+def test_records_of_another_shape_that_the_model_can_take_are_trained_on():
+    case = Case(lambda: Net(lambda m, x: m.a(x).mean(1), a=nn.Linear(6, 3)), (2, 6))
+    model, clipper = case.prepare()
+    inputs, targets = torch.randn(3, 5, 6), torch.arange(3)
+    expected = zoo.reference(model, case.loss, inputs, targets, 1.0)
+    assert zoo.relative_error(clipper.clipped_sum(inputs, targets, 1.0), expected) < 1e-5

@@ -140,6 +140,7 @@ CLASS_WEIGHTS = torch.tensor([1.0, 30.0, 0.2])
 
 ONE_PASS = {
     "mlp": Case(mlp),
+    "wide head": Case(lambda: nn.Sequential(nn.Linear(1024, 3), nn.ELU(inplace=True)), (1024,)),
     "cnn": Case(cnn, (2, 8, 8)),
     "loss [B,1]": Case(mlp, loss=lambda out, y: cross_entropy(out, y)[:, None]),
     "loss [B,k]": Case(mlp, loss=lambda out, y: (out - y[:, None]) ** 2),
@@ -186,6 +187,10 @@ ONE_PASS = {
     "conv2d reflect": conv2d(3, padding=1, padding_mode="reflect"),
     "conv2d groups": conv2d(3, groups=2),
     "conv2d ghost": Case(lambda: headed(nn.Conv2d(8, 16, 3)), (8, 4, 4)),
+    "conv2d wide": Case(
+        lambda: headed(nn.Conv2d(16, 2, 3, stride=2, padding=2, dilation=2)), (16, 9, 8)
+    ),
+    "conv1d wide": Case(lambda: headed(nn.Conv1d(16, 2, 3, padding=1)), (16, 9)),
     "conv2d one channel": Case(lambda: headed(nn.Conv2d(1, 1, 3), nn.Conv2d(1, 4, 2)), (1, 6, 6)),
     "conv2d twice": after_conv(lambda: Net(lambda m, x: m.a(m.a(x)), a=nn.Conv2d(4, 4, 2))),
     "conv2d then view": after_conv(lambda: Net(lambda m, x: x.view(x.size(0), -1))),
@@ -239,6 +244,7 @@ ONE_PASS = {
     "masked attention": square(
         lambda m, x: F.scaled_dot_product_attention(m.a(x), m.b(x), x, x[..., :4]), (2, 4, 6)
     ),
+    "bfloat16 conv": Case(lambda: cnn()[:2].extend(headed()), (2, 8, 8), dtype=torch.bfloat16),
     "float64": Case(cnn, (2, 8, 8), dtype=torch.float64),
     "bfloat16": Case(mlp, dtype=torch.bfloat16),
     "float16": Case(mlp, dtype=torch.float16),
