@@ -1,4 +1,4 @@
-"""Measure the link on emulated channels: `python -m benchmarks.link [--seeds N]`.
+"""Measure the link on emulated channels: `python benchmarks/link.py [--seeds N]`.
 
 Two real links run on virtual time, so every figure but the last is the same on any machine.
 """
@@ -105,7 +105,7 @@ def resumption(faults: list[str]) -> Iterator[list[str]]:
     for link in [(9600, 1.5), (64_000, 0.7), (256_000, 0.7), (2_000_000, 2.0)]:
         unbroken = bytes_to_send_a_megabyte(Quality(*link), None)
         extra = (bytes_to_send_a_megabyte(Quality(*link), fault) - unbroken for fault in faults)
-        yield [link_name(*link), *(f"{100 * value / MEGABYTE:.1f}" for value in extra)]
+        yield [link_name(*link), *(f"{100 * value / MEGABYTE:z.1f}" for value in extra)]
 
 
 def idle_cost() -> Iterator[list[str]]:

@@ -21,7 +21,7 @@ from transport.erasure import Layout, one_way_symbols
 from transport.errors import TransportError
 from transport.identity import Identity
 from transport.memory import Memory
-from transport.peer import Peer, Send
+from transport.peer import RETRY_SECONDS, Peer, Send
 from transport.shelf import Shelf
 from transport.wire import HEADROOM_BYTES
 
@@ -106,22 +106,25 @@ class Link:
     def transmit(self, now: float, send: Send) -> float | None:
         """Pass what is due to `send`, and return when to be called next, if ever."""
         for peer_id in [peer_id for peer_id, due in self._due.items() if due <= now]:
-            if peer := self._peers.get(peer_id):
-                # Set first, so that a `wake` from inside the post or the gate is not overwritten.
-                self._due[peer_id] = math.inf
-                try:
-                    due = peer.transmit(now, send)
-                except Exception:
-                    self._due[peer_id] = now + 1
-                    raise
-                due = min(due, self._due.pop(peer_id, math.inf))
-                if due < math.inf:
-                    self._due[peer_id] = due
+            # The post or the gate may call `wake` or `forget` meanwhile, or may raise.
+            self._due.pop(peer_id, None)
+            due = now + RETRY_SECONDS
+            try:
+                peer = self._peers.get(peer_id)
+                due = peer.transmit(now, send) if peer else math.inf
+            finally:
+                if due < math.inf and peer_id in self._peers:
+                    self._due.setdefault(peer_id, due)
         return max(now, min(self._due.values())) if self._due else None
 
     def in_contact(self) -> set[bytes]:
         """The peers that this end is calling or may answer, as of the last `transmit`."""
         return {peer_id for peer_id, peer in self._peers.items() if peer.in_contact}
+
+    def rate_bps(self, peer_id: bytes) -> float:
+        """From inside `send`: the planned rate of the contact that the datagram belongs to."""
+        peer = self._peers.get(peer_id)
+        return peer.rate_bps if peer else math.inf
 
     def progress(self, peer_id: bytes) -> tuple[bytes, int, int] | None:
         """The bundle being sent, how many bytes of it the peer has confirmed, and its size."""

@@ -19,7 +19,7 @@ _LOSS_MEMORY = 200  # datagrams
 _OVERWHELMING_LOSS = 0.6
 _SLOWEST_SHARE = 1 / 1024
 _SLOWEST_BPS = 100
-_FUTILE_CUTS = 3
+_FUTILE_CUTS = 5
 
 
 class Path:
@@ -118,11 +118,11 @@ class Path:
         else:
             self._cuts, self._queue_at_cut = 0, 0.0
             if self.pace_bps < self.planned_bps and queue < self._tolerated_queue / 2:
-                self.pace_bps = min(self.planned_bps, 1.1 * self.pace_bps)
+                self.pace_bps = min(self.planned_bps, 1.06 * self.pace_bps)
                 self._changed_at = now
 
     def _slow_down(self, now: float) -> None:
-        pace = min(0.8 * self.pace_bps, 1.1 * (self._arrived_bps or math.inf))
+        pace = min(0.85 * self.pace_bps, self._arrived_bps or math.inf)
         slowest = max(self.pace_bps / 16, self.planned_bps * _SLOWEST_SHARE, _SLOWEST_BPS)
         self.pace_bps = min(self.pace_bps, max(pace, slowest))
         self._changed_at = now

@@ -20,7 +20,7 @@ from transport.wire import Message
 
 Send = Callable[[bytes, bytes, Address], bool]
 
-_RETRY_SECONDS = 1.0
+RETRY_SECONDS = 1.0
 _NEW_PUSH_SECONDS = 60.0
 _RECEIPT_RESERVE_BYTES = 160  # of an allowance, so that what was sent can be acknowledged
 _CONTROL_FIXED_BYTES = 88  # the most that a datagram of reports takes, without gaps and receipts
@@ -48,6 +48,7 @@ class Peer:
     ) -> None:
         self.peer_id = peer_id
         self.memory = memory
+        self.rate_bps = math.inf  # as planned for the latest datagram
         self.sender = Sender(post, peer_id, memory)
         self._receiver = Receiver(post, shelf, peer_id)
         self._cipher = cipher
@@ -121,7 +122,7 @@ class Peer:
                 self.sender.look_again()
                 sent = False
             if not sent:
-                self._retry_at = now + _RETRY_SECONDS
+                self._retry_at = now + RETRY_SECONDS
         return wake_at
 
     def _end(self, conversation: Conversation | None) -> None:
@@ -233,12 +234,14 @@ class Peer:
             message.cargo, message.asks = None, False
             datagram = self._seal(message, session)
         size = len(datagram) + IP_UDP_HEADER_BYTES
-        if not speaker.fits(size, now, _RECEIPT_RESERVE_BYTES if message.cargo else 0):
+        answered = message.cargo and speaker.one_way_loss is None
+        if not speaker.fits(size, now, _RECEIPT_RESERVE_BYTES if answered else 0):
             speaker.full = True
             speaker.spent = message.cargo is None
             return True
         address = speaker.address or self._address
         assert address
+        self.rate_bps = speaker.path.planned_bps
         if not send(self.peer_id, datagram, address):
             return False
         speaker.note_sent(message, size, now)

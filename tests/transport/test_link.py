@@ -241,14 +241,15 @@ def test_a_transfer_resumes(tmp_path, direction, fault):
 
 @pytest.mark.parametrize("direction", ["up", "down"])
 @pytest.mark.parametrize("quality", [Quality(2400, 0.5, 0.1), Quality(64_000, 0.6, 0.1)])
-def test_short_windows_add_up_even_if_both_ends_restart_between_them(tmp_path, direction, quality):
+@pytest.mark.parametrize("restarts", [False, True])
+def test_short_windows_add_up(tmp_path, direction, quality, restarts):
     rig = Rig(tmp_path, quality)
     sender, receiver = ends(rig, direction)
     data = sender.queue(int(quality.rate_bps))  # eight seconds of air
-    for _ in range(60 if quality.rate_bps < 9600 else 14):
+    for _ in range(60 if quality.rate_bps < 9600 else 25 if restarts else 10):
         rig.call(2.5)
         rig.run(10)
-        for node in (rig.agent, rig.hub):
+        for node in (rig.agent, rig.hub) if restarts else ():
             node.link.flush()
             node.restart()
     assert receiver.inbox == [data]
@@ -354,6 +355,30 @@ def test_a_shut_gate_loses_nothing_and_is_asked_once_a_second(tmp_path):
     rig.agent.gate_open = True
     assert rig.drain(10)
     assert len(rig.agent.sent) == 3
+
+
+def test_an_error_in_the_store_reaches_the_owner_and_the_link_carries_on(tmp_path):
+    def fail(*_):
+        raise RuntimeError("database is locked")
+
+    rig = Rig(tmp_path, SLOW)
+    rig.agent.queue(3000)
+    rig.agent.read = fail
+    rig.call()
+    with pytest.raises(RuntimeError, match="locked"):
+        rig.run(10)
+    del rig.agent.read
+    assert rig.drain(10)
+
+
+def test_the_hubs_gate_can_learn_the_callers_rate(tmp_path):
+    rig = Rig(tmp_path, SLOW)
+    rig.call()
+    rig.run(5)
+    rig.hub.queue(100)
+    rates = []
+    rig.hub.link.transmit(rig.now, lambda peer, *_: rates.append(rig.hub.link.rate_bps(peer)))
+    assert rates == [9600]
 
 
 def test_a_closed_agent_says_nothing_but_still_takes_data_in(tmp_path):
