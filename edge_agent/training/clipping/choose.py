@@ -23,7 +23,7 @@ from edge_agent.training.clipping.validate import (
     validate,
 )
 
-_CPU_CHUNK_BYTES = 32 << 20  # about a last-level cache
+_CPU_CHUNK_BYTES = 64 << 20  # smaller chunks lose more to Python than they gain from the cache
 _GPU_CHUNK_BYTES = 512 << 20
 _KINK_ERROR = 0.05
 
