@@ -128,6 +128,10 @@ class Rig:
     def other(self, node):
         return self.hub if node is self.agent else self.agent
 
+    def ends(self, direction):
+        """The sender and the receiver."""
+        return (self.agent, self.hub) if direction == "up" else (self.hub, self.agent)
+
     def call(self, seconds=math.inf, **terms):
         """Open a window at the agent."""
         self._open(self.agent, seconds, terms)

@@ -1,4 +1,4 @@
-"""Two-way delivery: contacts, pacing, resuming and the gate."""
+"""Two-way delivery: contacts, pacing and the gate."""
 
 import math
 import random
@@ -6,7 +6,6 @@ import random
 import pytest
 
 from tests.transport.rig import Node, Rig
-from transport.bundle import bundle_id
 from transport.emulation import Quality
 from transport.errors import TransportError
 from transport.link import Contact, airtime_bytes
@@ -14,10 +13,6 @@ from transport.link import Contact, airtime_bytes
 SLOW = Quality(9600, 1.5)
 FAST = Quality(256_000, 0.7)
 MEGABYTE = 1_000_000
-
-
-def ends(rig, direction):
-    return (rig.agent, rig.hub) if direction == "up" else (rig.hub, rig.agent)
 
 
 @pytest.mark.parametrize("size", [1, 100, 1152, 1153, 5000, 64 * 1152, 64 * 1152 + 1, 200_000])
@@ -117,7 +112,7 @@ def test_the_hub_learns_that_a_window_has_been_moved(tmp_path, seconds):
 @pytest.mark.parametrize("direction", ["up", "down"])
 def test_nothing_outruns_the_rate_the_datagram_size_or_the_window(tmp_path, direction):
     rig = Rig(tmp_path, Quality(9600, 1.5, 0.2))
-    sender, _ = ends(rig, direction)
+    sender, _ = rig.ends(direction)
     sender.queue(MEGABYTE)
     rig.call(60, datagram_bytes=128)
     rig.run(200)
@@ -135,7 +130,7 @@ def test_nothing_outruns_the_rate_the_datagram_size_or_the_window(tmp_path, dire
 @pytest.mark.parametrize("allowance", [600, 20_000])
 def test_an_allowance_limits_both_ends_together(tmp_path, direction, allowance):
     rig = Rig(tmp_path, SLOW)
-    sender, receiver = ends(rig, direction)
+    sender, receiver = rig.ends(direction)
     data = sender.queue(allowance * 2)
     rig.call(300, byte_allowance=allowance)
     rig.run(400)
@@ -170,7 +165,7 @@ def test_goodput(tmp_path, quality, least):
 @pytest.mark.parametrize("planned", [64_000, 1_000_000])
 def test_the_sender_backs_off_on_a_link_slower_than_planned(tmp_path, direction, planned):
     rig = Rig(tmp_path, Quality(32_000, 0.6, 0.02))
-    sender, _ = ends(rig, direction)
+    sender, _ = rig.ends(direction)
     sender.queue(500_000)
     rig.call(rate_bps=planned)
     assert rig.drain(500_000 * 8 / 32_000 / 0.75)
@@ -208,140 +203,6 @@ def test_an_unknown_round_trip_is_measured(tmp_path, round_trip):
     rig.agent.queue(400_000)
     rig.call(round_trip=None)
     assert rig.drain(70)
-
-
-@pytest.mark.parametrize("direction", ["up", "down"])
-@pytest.mark.parametrize("fault", ["window", "cut", "kill agent", "kill hub"])
-def test_a_transfer_resumes(tmp_path, direction, fault):
-    rig = Rig(tmp_path, FAST)
-    sender, receiver = ends(rig, direction)
-    data = sender.queue(MEGABYTE)
-    rig.call(15 if fault == "window" else math.inf)
-    rig.run(15)
-    _, confirmed, size = sender.link.progress(receiver.id)
-    assert 0.35 * size < confirmed < 0.5 * size
-    if fault == "cut":
-        rig.loses = lambda node, datagram: True
-        rig.run(30)
-        rig.loses = lambda node, datagram: False
-    elif fault == "kill hub":
-        rig.hub.restart()
-    else:
-        if fault == "kill agent":
-            rig.agent.restart()
-        rig.run(30)
-        rig.call()
-    assert rig.drain(60)
-    assert receiver.inbox == [data]
-    assert sender.link.progress(receiver.id) is None
-    again = sender.bytes_sent - airtime_bytes(MEGABYTE, FAST.rate_bps)
-    assert again < (0.002 if fault == "window" else 0.04) * MEGABYTE
-    assert not list(receiver.folder.rglob("*.part"))
-
-
-@pytest.mark.parametrize("direction", ["up", "down"])
-@pytest.mark.parametrize("quality", [Quality(2400, 0.5, 0.1), Quality(64_000, 0.6, 0.1)])
-@pytest.mark.parametrize("restarts", [False, True])
-def test_short_windows_add_up(tmp_path, direction, quality, restarts):
-    rig = Rig(tmp_path, quality)
-    sender, receiver = ends(rig, direction)
-    data = sender.queue(int(quality.rate_bps))  # eight seconds of air
-    for _ in range(60 if quality.rate_bps < 9600 else 25 if restarts else 10):
-        rig.call(2.5)
-        rig.run(10)
-        for node in (rig.agent, rig.hub) if restarts else ():
-            node.link.flush()
-            node.restart()
-    assert receiver.inbox == [data]
-    assert not sender.outbox
-
-
-def test_a_transfer_goes_on_over_a_radio_with_smaller_datagrams(tmp_path):
-    rig = Rig(tmp_path, Quality(64_000, 0.3))
-    data = rig.agent.queue(100_000)
-    rig.call(10)
-    rig.run(20)
-    first = len(rig.agent.sent)
-    rig.call(datagram_bytes=300)
-    assert rig.drain(60)
-    assert rig.hub.inbox == [data]
-    assert sum(len(sent.datagram) for sent in rig.agent.sent[first:]) < 35_000
-
-
-@pytest.mark.parametrize("size", [100, 5000])
-def test_a_lost_receipt_is_repeated_even_after_a_restart(tmp_path, size):
-    rig = Rig(tmp_path, SLOW)
-    data = rig.agent.queue(size)
-    rig.loses = lambda node, datagram: node is rig.hub
-    rig.call()
-    rig.run(20)
-    assert rig.hub.inbox == [data]
-    assert rig.agent.outbox
-    rig.hub.restart()
-    rig.loses = lambda node, datagram: False
-    assert rig.drain(60)
-    assert rig.hub.inbox == [data]
-
-
-def test_no_receipt_is_sent_until_the_bundle_is_committed(tmp_path):
-    def fail(*_):
-        raise OSError("no space left on device")
-
-    rig = Rig(tmp_path, FAST)
-    data = rig.agent.queue(50_000)
-    rig.hub.deliver = fail
-    rig.call()
-    assert not rig.drain(60)
-    del rig.hub.deliver
-    assert rig.drain(60)
-    assert rig.hub.inbox == [data]
-    assert rig.agent.bytes_sent < 60_000
-
-
-@pytest.mark.parametrize("damage", ["remove folder", "overwrite", "truncate and restart"])
-def test_a_damaged_shelf_costs_only_time(tmp_path, damage):
-    rig = Rig(tmp_path, FAST)
-    data = rig.agent.queue(150_000)
-    rig.call()
-    rig.run(3)
-    (path,) = rig.hub.folder.rglob("*.part")
-    if damage == "remove folder":
-        path.unlink()
-        path.parent.rmdir()
-    elif damage == "overwrite":
-        path.write_bytes(bytes(path.stat().st_size))
-    else:
-        path.write_bytes(path.read_bytes()[:10_000])
-        rig.hub.restart()
-    assert rig.drain(120)
-    assert rig.hub.inbox == [data]
-
-
-def test_a_held_bundle_makes_way_and_resumes_when_released(tmp_path):
-    rig = Rig(tmp_path, FAST)
-    large = rig.agent.queue(300_000)
-    rig.call()
-    rig.run(5)
-    rig.agent.outbox.clear()
-    small = rig.agent.queue(1000)
-    rig.run(30)
-    assert rig.hub.inbox == [small]
-    rig.agent.outbox[bundle_id(large)] = large
-    rig.agent.wake()
-    assert rig.drain(30)
-    assert rig.hub.inbox == [small, large]
-    assert rig.agent.bytes_sent < 1.06 * 301_000
-
-
-def test_a_bundle_that_vanishes_unannounced_is_given_up(tmp_path):
-    rig = Rig(tmp_path, FAST)
-    dropped = rig.agent.queue(300_000)
-    kept = rig.agent.queue(1000)
-    rig.call()
-    rig.run(1)
-    del rig.agent.outbox[bundle_id(dropped)]
-    assert rig.drain(10)
-    assert rig.hub.inbox == [kept]
 
 
 def test_a_shut_gate_loses_nothing_and_is_asked_once_a_second(tmp_path):
@@ -430,46 +291,6 @@ def test_a_run_repeats_exactly_from_its_seed(tmp_path):
         return rig.agent.sent + rig.hub.sent
 
     assert trace(tmp_path / "first") == trace(tmp_path / "second")
-
-
-def suffer_faults(rig, rng):
-    for _ in range(25):
-        node = rng.choice([rig.agent, rig.hub])
-        match rng.randrange(7):
-            case 0:
-                node.restart()
-            case 1:
-                node.gate_open = rng.random() < 0.6
-            case 2:
-                rig.call(rng.uniform(1, 30), datagram_bytes=rng.choice([None, 128, 500]))
-            case 3:
-                rig.push(0.2, rng.uniform(1, 10), datagram_bytes=rng.choice([None, 300]))
-            case 4:
-                node.link.close(rig.other(node).id)
-            case 5:
-                rig.call(rng.uniform(1, 30), byte_allowance=rng.randrange(5000))
-            case 6:
-                node.outbox = dict(reversed(node.outbox.items()))
-                node.wake()
-        rig.run(rng.uniform(0, 8))
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_everything_arrives_once_after_random_faults(tmp_path, seed):
-    rng = random.Random(seed)
-    quality = Quality(rng.choice([2400, 9600, 64_000]), rng.uniform(0, 2), 0.15, 2, 0.1, 0.1)
-    rig = Rig(tmp_path, quality, seed)
-    queued = {
-        node: sorted(node.queue(rng.choice([150, 3000, 30_000])) for _ in range(3))
-        for node in (rig.agent, rig.hub)
-    }
-    suffer_faults(rig, rng)
-    rig.run(40)
-    rig.agent.gate_open = rig.hub.gate_open = True
-    rig.call()
-    assert rig.drain(3000)
-    for node, bundles in queued.items():
-        assert sorted(rig.other(node).inbox) == bundles
 
 
 @pytest.mark.parametrize(
