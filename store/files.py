@@ -1,0 +1,57 @@
+"""Files that are whole or absent, whenever the power fails."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+PARTIAL_SUFFIX = ".partial"
+PRIVATE = 0o600
+SHARED = 0o644
+
+
+@contextmanager
+def replacing(path: Path, *, mode: int = PRIVATE, durable: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only if the block ends without an error."""
+    try:
+        descriptor, partial = tempfile.mkstemp(PARTIAL_SUFFIX, f".{path.name}.", path.parent)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            yield file
+            file.flush()
+            _adopt(descriptor, path.parent, mode)
+            if durable:
+                os.fsync(descriptor)
+        Path(partial).replace(path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+    if durable:
+        sync_folder(path.parent)
+
+
+def write_atomically(path: Path, data: bytes, *, mode: int = PRIVATE, durable: bool = True) -> None:
+    with replacing(path, mode=mode, durable=durable) as file:
+        file.write(data)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _adopt(descriptor: int, folder: Path, mode: int) -> None:
+    """Give the file to its folder's owner, so that `sudo` leaves nothing the daemon can't read."""
+    try:
+        os.fchmod(descriptor, mode)
+        if os.geteuid() == 0:
+            owner = folder.stat()
+            os.fchown(descriptor, owner.st_uid, owner.st_gid)
+    except PermissionError:
+        pass  # FAT, on removable media, has neither modes nor owners.

@@ -1,0 +1,68 @@
+"""Bundles on their way out. Each waits, or has ended in a state that gives its reason."""
+
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import Any
+
+from store import schema
+from store.transaction import Row, Transaction
+
+KEPT_HISTORY = 20_000
+
+
+class State(StrEnum):
+    WAITING = "waiting"
+    HELD = "held"
+    DELIVERED = "delivered"
+    COUNTED = "counted"
+    REFUSED = "refused"
+    EXPIRED = "expired"
+    DROPPED = "dropped"
+    SUPERSEDED = "superseded"
+
+
+PENDING = (State.WAITING, State.HELD)
+
+
+def add(
+    tx: Transaction,
+    at: float,
+    peer_id: bytes,
+    kind: str,
+    bundle_id: bytes,
+    data: bytes,
+    details: Mapping[str, Any],
+    base_version: int | None = None,
+    sequence: int | None = None,
+) -> int:
+    added = tx.insert(
+        schema.outbox,
+        bundle_id=bundle_id,
+        peer_id=peer_id,
+        kind=kind,
+        state=State.WAITING,
+        bytes=len(data),
+        blob_id=tx.add_blob(data),
+        queued_at=at,
+        base_version=base_version,
+        sequence=sequence,
+        details=dict(details),
+    )
+    if added > KEPT_HISTORY:
+        ended = tuple(state for state in State if state not in PENDING)
+        tx.delete(schema.outbox, id=added - KEPT_HISTORY, state=ended)
+    return added
+
+
+def pending(tx: Transaction, **where: Any) -> Sequence[Row]:
+    """What still waits, in sending order: a transfer already begun, then the newest."""
+    rows = tx.all(schema.outbox, state=PENDING, **where)
+    return sorted(rows, key=lambda row: (row.state == State.HELD, not row.begun, -row.id))
+
+
+def settle(tx: Transaction, at: float, row: Row, state: State, reason: str) -> None:
+    """End a bundle's wait, and free its bytes."""
+    tx.update(
+        schema.outbox, {"id": row.id}, state=state, reason=reason, settled_at=at, blob_id=None
+    )
+    tx.drop_blob(row.blob_id)
