@@ -1,0 +1,57 @@
+"""Taking in a model from the hub."""
+
+from edge_agent.codec.lattice import Point
+from edge_agent.errors import Failure
+from edge_agent.node import mail, versions
+from edge_agent.node.home import Home
+from edge_agent.node.messages import SHORT_HASH_BYTES, Manifest, Model, Report
+from store import models, schema
+from store.transaction import Row, Transaction
+from transport.errors import TransportError
+
+# Besides those in checkpoints: the hub may start its next delta from any that it has a receipt for.
+_RECENT_KEPT = 3
+
+
+def take_model(home: Home, tx: Transaction, hub: Row, model: Model) -> None:
+    newest = models.newest(tx)
+    known = tx.find(schema.versions, number=model.number)
+    if known is not None and known.signature == model.signature:
+        return
+    if known is not None:
+        tx.set_fact("fork", model.number)
+        home.log(tx, "fork", f"the hub signed a second version {model.number}; was it restored?")
+    if model.number <= newest.number or (built := _build(tx, hub, model)) is None:
+        # The hub is wrong about what this agent holds. Told, it sends something that fits.
+        mail.supersede(home, tx, hub, "report")
+        mail.queue(home, tx, hub, Report(versions.manifest_of(newest)))
+        return
+
+    manifest, point = built
+    if model.number == newest.number + 1 and model.parent != newest.digest[:SHORT_HASH_BYTES]:
+        home.log(tx, "fork", f"version {model.number} does not follow from the one held here")
+    versions.save(tx, home.clock().wall, manifest, point)
+    models.point(tx, models.Slot.GLOBAL, model.number)
+    tx.set_fact("fork", None)
+    if model.start is not None:
+        # Until a receipt gets through, every later delta starts from here too.
+        tx.set_fact("delta_start", model.start)
+    recent = [version.number for version in tx.latest(schema.versions, _RECENT_KEPT)]
+    models.prune(tx, "weights_id", [*recent, tx.fact("delta_start")])
+    home.log(tx, "model", f"received version {model.number}")
+
+
+def _build(tx: Transaction, hub: Row, model: Model) -> tuple[Manifest, Point] | None:
+    """The model, if it comes out bit for bit as the one that the hub signed."""
+    try:
+        if model.start is None:
+            point = Point.from_snapshot(versions.layout_of(tx), model.payload)
+        elif (start := tx.find(schema.versions, number=model.start)) and start.weights_id:
+            point = versions.load(tx, start).moved_by(model.payload)
+        else:
+            return None
+        manifest = Manifest(model.number, point.digest(), model.parent, model.signature)
+        versions.verify(mail.identity_of(hub), manifest)
+    except (Failure, TransportError):
+        return None
+    return manifest, point

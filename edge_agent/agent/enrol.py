@@ -1,0 +1,111 @@
+"""Becoming a member: making keys and a request, then taking in the grant."""
+
+from pathlib import Path
+from typing import Any
+
+from edge_agent.agent import deployment, updates
+from edge_agent.codec.lattice import Point
+from edge_agent.codec.layout import Layout
+from edge_agent.errors import BadInput
+from edge_agent.node import enrolment, versions
+from edge_agent.node.enrolment import Grant
+from edge_agent.node.home import Home, require_agent
+from edge_agent.settings import resolve
+from store import models, outbox, schema
+from store.files import SHARED, write_atomically
+from store.transaction import Transaction
+from transport.identity import PublicIdentity
+from transport.udp import split_address
+
+
+def init(home: Home, name: str, request: Path, *, new_keys: bool = False) -> None:
+    """On an existing agent this asks to enrol again, and the ledger stays."""
+    enrolment.check_name(name)
+    if not request.parent.is_dir() and request.parent != home.paths.folder:
+        raise BadInput(f"there is no folder {request.parent} to write the request in")
+    if request.is_dir():
+        raise BadInput(f"{request} is a folder; name a file for the request")
+    if home.exists:
+        with home.write() as tx:
+            require_agent(tx)
+            if new_keys:
+                _leave_fleet(home, tx, "this agent's keys were replaced")
+                home.make_keys()
+            tx.set_fact("name", name)
+    else:
+        with home.founding("agent", name) as tx:
+            tx.set_fact("record_key", home.random_bytes(32))
+    write_atomically(request, enrolment.make_request(home.identity, name), mode=SHARED)
+
+
+def join(
+    home: Home,
+    authority: PublicIdentity,
+    grant: Grant,
+    recipe: dict[str, str] | None,
+    address: str | None,
+) -> dict[str, Any]:
+    hub = PublicIdentity.from_bytes(grant.hub)
+    layout = Layout.from_wire(grant.layout)
+    point = Point.from_snapshot(layout, grant.snapshot)
+    versions.verify(hub, grant.manifest._replace(digest=point.digest()))
+    resolve(home.own_settings(), grant.policy, "the grant")
+    if address is not None:
+        split_address(address)
+
+    with home.write() as tx:
+        require_agent(tx)
+        if tx.fact("hub_id") != hub.node_id:
+            _leave_fleet(home, tx, "this agent joined another hub")
+            _forget_models(tx)
+            tx.set_fact("hub_address", None)
+        if tx.fact("halted"):
+            # Its ledger may have gone back, so what is in it can never safely be used again.
+            tx.update(schema.blocks, {}, retired=True)
+            tx.set_fact("halted", None)
+        if grant.last_sequence > tx.fact("last_update", [0])[0]:
+            tx.set_fact("last_update", [grant.last_sequence, b""])
+        tx.put(
+            schema.peers, node_id=hub.node_id, name="hub", public_identity=grant.hub, revoked=False
+        )
+        address = address or tx.fact("hub_address") or grant.address
+        facts = {"hub_id": hub.node_id, "hub_address": address, "authority": authority.to_bytes()}
+        facts |= {"name": grant.name, "policy": grant.policy, "recipe": recipe, "announced": None}
+        for key, value in facts.items():
+            tx.set_fact(key, value)
+        if grant.columns:
+            tx.set_fact("columns", grant.columns)
+        versions.set_model(tx, layout, grant.frozen)
+        held = models.numbers(tx)
+        if grant.manifest.number > held.get(models.Slot.GLOBAL, -1):
+            versions.save(tx, home.clock().wall, grant.manifest, point)
+            models.point(tx, models.Slot.GLOBAL, grant.manifest.number)
+        if not held:
+            tx.update(schema.versions, {"number": grant.manifest.number}, passed_trial=True)
+            models.point(tx, models.Slot.DEPLOYED, grant.manifest.number)
+        home.log(tx, "join", f"joined hub {hub.fingerprint} as {grant.name}")
+    deployment.publish(home)
+    return {
+        "name": grant.name,
+        "fingerprint": home.identity.public.fingerprint,
+        "hub_fingerprint": hub.fingerprint,
+        "enrolment_fingerprint": authority.fingerprint,
+        "hub_address": address,
+        "version": grant.manifest.number,
+    }
+
+
+def _leave_fleet(home: Home, tx: Transaction, reason: str) -> None:
+    for row in outbox.pending(tx):
+        updates.abandon(home, tx, row, outbox.State.DROPPED, reason)
+    tx.update(schema.runs, {"state": "running"}, state="abandoned")
+    models.clear(tx, models.Slot.TRAINING)
+    tx.update(schema.peers, {}, revoked=True, link_state=None)
+
+
+def _forget_models(tx: Transaction) -> None:
+    models.forget_all(tx)
+    updates.clear_residual(tx)
+    tx.update(schema.blocks, {}, trained_on=None)
+    for fact in ("delta_start", "deploy_held", "fork"):
+        tx.set_fact(fact, None)

@@ -1,0 +1,76 @@
+"""Whether a run is wanted, and when. No link, however good or bad, may burn the budget."""
+
+import math
+from dataclasses import dataclass
+
+from edge_agent.node import windows
+from edge_agent.node.home import Home
+from edge_agent.privacy import ledger
+from scheduler.clock import Instant
+from scheduler.emcon import Orders
+from scheduler.plan import plan_run
+from scheduler.times import format_time
+from store import models, outbox, schema
+from store.transaction import Row, Transaction
+
+MOST_WAITING_UPDATES = 2
+_RUNS_TIMED = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`start` is infinite where no run is wanted. `reason` completes "Training ..."."""
+
+    start: float
+    reason: str
+
+
+def due_blocks(home: Home, tx: Transaction) -> list[Row]:
+    """Blocks that have budget, and have not yet been trained on the newest version."""
+    base = models.newest(tx).number
+    live = ledger.live_blocks(tx, home.settings(tx).privacy)
+    return [block for block in live if block.trained_on != base]
+
+
+def run_seconds(tx: Transaction, steps: int) -> float | None:
+    """The longest of the recent runs, or longer if a run now has more steps."""
+    recent = tx.latest(schema.runs, _RUNS_TIMED, state="finished")
+    return max((run.seconds * max(1.0, steps / run.steps) for run in recent), default=None)
+
+
+def plan(home: Home, tx: Transaction, orders: Orders) -> Plan:
+    now = orders.anchor
+    if reason := _obstacle(home, tx):
+        return Plan(math.inf, reason)
+    settings = home.settings(tx)
+    if veto := tx.fact("veto"):
+        wait = settings.resources.veto_retry - now.since(Instant(*veto[0]))
+        if wait > 0:
+            return Plan(now.wall + wait, f"is vetoed by resources.veto_command: {veto[1]}")
+    last = tx.find(schema.runs)
+    if last and last.state == "running":
+        return Plan(now.wall, f"is at step {last.steps_done} of {last.steps}")
+
+    wait = settings.training.min_interval - now.since(Instant(*last.started)) if last else 0.0
+    usable = ((window.start, window.end) for window in windows.usable(windows.sources(tx), orders))
+    planned = plan_run(now.wall + max(0.0, wait), run_seconds(tx, settings.training.steps), usable)
+    when = "is due now" if planned.start <= now.wall else f"starts at {format_time(planned.start)}"
+    return Plan(planned.start, when)
+
+
+def _obstacle(home: Home, tx: Transaction) -> str | None:
+    if tx.fact("layout") is None or tx.get(schema.peers, node_id=tx.fact("hub_id")).revoked:
+        return "waits for a grant"
+    if halted := tx.fact("halted"):
+        return f"is stopped by the hub: {halted}"
+    if tx.fact("paused"):
+        return "is paused"
+    if models.Slot.TRAINING in models.numbers(tx):
+        return None
+    if not due_blocks(home, tx):
+        if ledger.live_blocks(tx, home.settings(tx).privacy):
+            return "waits for a new model or new data"
+        return "waits for new data" + (": no budget is left" if tx.find(schema.runs) else "")
+    if len(outbox.pending(tx, kind="update")) >= MOST_WAITING_UPDATES:
+        return "waits for an update to leave the outbox"
+    return None

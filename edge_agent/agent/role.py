@@ -1,0 +1,54 @@
+"""An agent: it calls its hub in its windows, and never answers a call."""
+
+import math
+
+from edge_agent.agent import announce, deployment, downlink, planner, updates
+from edge_agent.node import mail
+from edge_agent.node.home import Home
+from edge_agent.node.messages import Message, Model, Outcomes
+from edge_agent.node.role import Call
+from scheduler.emcon import Orders
+from scheduler.windows import Window
+from store.transaction import Row, Transaction
+from transport.link import Link
+from transport.udp import split_address
+
+
+class AgentRole:
+    answers_calls = False
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+
+    def accept(self, tx: Transaction, peer: Row, message: Message) -> None:
+        if not isinstance(message, Model | Outcomes):
+            raise mail.unexpected(message)
+        if isinstance(message, Model):
+            downlink.take_model(self._home, tx, peer, message)
+        updates.learn(self._home, tx, peer, message.outcomes)
+
+    def prepare(self, tx: Transaction, peer: Row) -> None:
+        announce.announce(self._home, tx, peer)
+
+    def delivered(self, tx: Transaction, row: Row) -> None:
+        if row.kind == "update":
+            self._home.log(tx, "outbox", f"update {row.id} was delivered")
+
+    def pushed(self, tx: Transaction, row: Row) -> None:
+        raise AssertionError("an agent makes no one-way calls")
+
+    def calls(
+        self, tx: Transaction, orders: Orders, window: Window, link: Link
+    ) -> tuple[dict[bytes, Call], float]:
+        hub = mail.member(tx, tx.fact("hub_id", b""))
+        if hub is None:
+            return {}, math.inf
+        address = window.radio.hub or self._home.settings(tx).link.hub or tx.fact("hub_address")
+        return {hub.node_id: Call(split_address(address), window.radio, window.end)}, math.inf
+
+    def work_at(self, tx: Transaction, orders: Orders) -> float:
+        if tx.fact("layout") and (
+            deployment.awaits_trial(self._home, tx) or deployment.is_unpublished(tx)
+        ):
+            return orders.anchor.wall
+        return planner.plan(self._home, tx, orders).start

@@ -1,0 +1,65 @@
+"""An agent's updates, from a finished run to their outcome."""
+
+import hashlib
+from collections.abc import Iterable
+
+from edge_agent.node import mail, messages
+from edge_agent.node.home import Home
+from edge_agent.node.messages import SHORT_HASH_BYTES, Outcome, Update
+from edge_agent.privacy import ledger
+from store import outbox, schema
+from store.outbox import State
+from store.transaction import Row, Transaction
+
+
+def queue(home: Home, tx: Transaction, run_id: int, update: Update) -> int:
+    """Number the update, chain it to the one before, and put it in the outbox."""
+    sequence, parent = tx.fact("last_update", [0, b""])
+    update = update._replace(sequence=sequence + 1, parent=parent)
+    digest = hashlib.sha256(messages.encode(update)).digest()
+    tx.set_fact("last_update", [update.sequence, digest[:SHORT_HASH_BYTES]])
+    hub = tx.get(schema.peers, node_id=tx.fact("hub_id"))
+    details = {"run": run_id, "tier": update.tier.value, "epsilon": update.epsilon}
+    return mail.queue(home, tx, hub, update, details, update.base_version, update.sequence)
+
+
+def residual(tx: Transaction) -> tuple[bytes, str] | None:
+    """What rounding has left out of earlier updates, and the strictest tier in it."""
+    kept = tx.fact("residual")
+    return (tx.blob(kept[0]), kept[1]) if kept else None
+
+
+def keep_residual(tx: Transaction, values: bytes, tier: str) -> None:
+    clear_residual(tx)
+    tx.set_fact("residual", [tx.add_blob(values), tier])
+
+
+def clear_residual(tx: Transaction) -> None:
+    tx.drop_blob(tx.fact("residual", [None])[0])
+    tx.set_fact("residual", None)
+
+
+def abandon(home: Home, tx: Transaction, row: Row, state: State, reason: str) -> None:
+    """End a bundle that will count for nothing."""
+    outbox.settle(tx, home.clock().wall, row, state, reason)
+    home.log(tx, "outbox", f"{row.kind} {row.id} {state}: {reason}")
+    if row.kind == "update":
+        # The residual corrects an update that the hub now never adds.
+        clear_residual(tx)
+        ledger.allow_another_run(tx, row.details["run"], row.base_version)
+
+
+def learn(home: Home, tx: Transaction, peer: Row, outcomes: Iterable[Outcome]) -> None:
+    for outcome in outcomes:
+        if outcome.state == "forked" and not tx.fact("halted"):
+            tx.set_fact("halted", outcome.detail)
+            home.log(tx, "fork", f"training is stopped: {outcome.detail}")
+        row = tx.find(schema.outbox, sequence=outcome.sequence, peer_id=peer.node_id)
+        if row is None or row.state in (State.COUNTED, State.REFUSED, State.EXPIRED):
+            continue
+        if outcome.state == "counted":
+            reason = f"it went into version {outcome.detail}"
+            outbox.settle(tx, home.clock().wall, row, State.COUNTED, reason)
+        else:
+            state = State.EXPIRED if outcome.state == "expired" else State.REFUSED
+            abandon(home, tx, row, state, str(outcome.detail))

@@ -1,0 +1,135 @@
+"""An agent's own commands: enrolment, training and budget."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from edge_agent.cli.shared import (
+    Json,
+    changing,
+    count,
+    group,
+    home_of,
+    in_worker,
+    print_findings,
+    print_json,
+    print_table,
+    say,
+)
+from scheduler.units import format_duration, format_size
+
+app = group("")
+
+
+@app.command()
+def init(
+    context: typer.Context,
+    name: Annotated[str, typer.Option(help="This platform's name in the fleet.")],
+    out: Annotated[Path, typer.Option(metavar="REQUEST", help="The file to take to the hub.")],
+    new_keys: Annotated[
+        bool, typer.Option("--new-keys", help="Replace revoked keys. The ledger stays.")
+    ] = False,
+) -> None:
+    """Make an agent and its keys, and write its request to join a fleet."""
+    from edge_agent.agent import enrol
+
+    with changing(context) as home:
+        enrol.init(home, name, out.absolute(), new_keys=new_keys)
+    say(f"{name} has the fingerprint {home.identity.public.fingerprint}.")
+    say(f"Next, on the hub: edge-agent hub enroll {out.name} --out DIR")
+
+
+@app.command()
+def join(
+    context: typer.Context,
+    grant: Annotated[Path, typer.Argument(help="The file from `hub enroll`.")],
+    recipe: Annotated[Path, typer.Option(metavar="FILE", help="The fleet's recipe.")],
+    hub: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where to call the hub.")
+    ] = None,
+) -> None:
+    """Take in a grant, and deploy the fleet's model."""
+    joined = in_worker(context, "Checking the recipe", "join", grant=grant, recipe=recipe, hub=hub)
+    say(f"{joined['name']} joined the hub at {joined['hub_address']}.")
+    say("Compare these with what `hub enroll` printed:")
+    say(joined["hub_fingerprint"], "  hub            ")
+    say(joined["enrolment_fingerprint"], "  enrolment key  ")
+    say(joined["fingerprint"], "  this agent     ")
+    say("Next: `data add`, `window add`, `check`, and then `run`.")
+
+
+@app.command()
+def check(context: typer.Context, as_json: Json = False) -> None:
+    """Will this recipe, data and link work together? Spends no budget."""
+    report = in_worker(context, "Trying the recipe", "check")
+    print_json(report) if as_json else print_findings(report["findings"])
+    raise typer.Exit(0 if report["ok"] else 1)
+
+
+@app.command()
+def train(context: typer.Context, as_json: Json = False) -> None:
+    """Make one training run now, whatever the planner would do."""
+    run = in_worker(context, "Training", "train")
+    if as_json:
+        return print_json(run)
+    say(
+        f"Trained {count(run['steps'], 'step')} on {count(run['records'], 'record')} in "
+        f"{format_duration(run['train_seconds'])}. Update {run['update']} "
+        f"({format_size(run['bytes'])}) is in the outbox."
+    )
+    return say(
+        f"ε spent so far is {run['epsilon_spent']:.2f}, with {count(run['runs_left'], 'run')} left."
+    )
+
+
+@app.command()
+def pause(context: typer.Context) -> None:
+    """Stop planned training. Sending and receiving go on."""
+    from edge_agent.steering import set_paused
+
+    with changing(context) as home:
+        set_paused(home, True)
+    say("Planned training is paused. `edge-agent resume` starts it again.")
+
+
+@app.command()
+def resume(context: typer.Context) -> None:
+    """Let planned training go on."""
+    from edge_agent.steering import set_paused
+
+    with changing(context) as home:
+        set_paused(home, False)
+    say("Planned training is on. `edge-agent plan` shows when.")
+
+
+@app.command()
+def budget(context: typer.Context, as_json: Json = False) -> None:
+    """What each block of records has spent of its privacy ceiling."""
+    from edge_agent.node.home import require_agent
+    from edge_agent.privacy.ledger import statement
+
+    home = home_of(context)
+    with home.read() as tx:
+        require_agent(tx)
+        blocks = statement(tx, home.settings(tx).privacy)
+    if as_json:
+        return print_json(blocks)
+    if not blocks:
+        return say("There are no records yet. `edge-agent data add` brings some.")
+    return print_table(
+        ["block", "records", "tier", "spent", "ceiling", "runs", "left", "state"],
+        (
+            [
+                b["id"],
+                f"{b['records']:,}",
+                b["tier"],
+                f"ε {b['epsilon_spent']:.2f}",
+                f"ε {b['epsilon_ceiling']:g}",
+                len(b["runs"]),
+                b["runs_left"],
+                b["state"],
+            ]
+            for b in blocks
+        ),
+    )

@@ -1,0 +1,62 @@
+"""Commands for settings."""
+
+from typing import Annotated
+
+import typer
+
+from edge_agent.cli.shared import Json, changing, group, home_of, print_json, print_table, say
+
+app = group("See and change settings.")
+
+Key = Annotated[str, typer.Argument(help="Such as resources.threads.")]
+
+
+@app.command()
+def show(context: typer.Context, as_json: Json = False) -> None:
+    """Every setting in force, and where it comes from."""
+    from edge_agent.node.home import is_hub
+    from edge_agent.settings import FLEET_SECTIONS, HUB_SECTIONS, flatten, normalised
+
+    home = home_of(context)
+    with home.read() as tx:
+        settings, granted = home.settings(tx), tx.fact("policy") is not None
+        tree = settings.model_dump(mode="json", exclude=set() if is_hub(tx) else set(HUB_SECTIONS))
+    tree["privacy"] = settings.for_fleet()["privacy"]
+    if as_json:
+        return print_json(tree)
+    own = flatten(home.own_settings())
+
+    def origin(key: str) -> str:
+        from_fleet = granted and key.partition(".")[0] in FLEET_SECTIONS
+        return "set here" if key in own else "fleet" if from_fleet else "default"
+
+    rows = ([key, origin(key), value] for key, value in flatten(normalised(tree)).items())
+    return print_table(["key", "from", "value"], rows)
+
+
+@app.command("set", context_settings={"ignore_unknown_options": True})
+def set_value(context: typer.Context, key: Key, value: str) -> None:
+    """Change one setting on this node."""
+    _change(context, key, value)
+
+
+@app.command()
+def unset(context: typer.Context, key: Key) -> None:
+    """Go back to the fleet's value, or the default."""
+    _change(context, key, None)
+
+
+def _change(context: typer.Context, key: str, value: str | None) -> None:
+    from edge_agent.node.home import is_hub
+    from edge_agent.settings import FLEET_SECTIONS
+    from edge_agent.steering import change_setting
+
+    with changing(context) as home:
+        key = change_setting(home, key, value)
+        with home.read() as tx:
+            for_agents = is_hub(tx) and key.partition(".")[0] in FLEET_SECTIONS
+    say(f"{key} is unset." if value is None else f"{key} is now {value}.")
+    if for_agents:
+        say("Agents get it in their next grant, from `hub enroll`.")
+    if key == "link.listen":
+        say("A running daemon keeps its socket; restart it to listen there.")

@@ -1,0 +1,60 @@
+"""Commands for removable media."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from edge_agent.cli.shared import changing, count, group, in_worker, say
+
+app = group("Carry bundles on removable media, with no radio and no daemon.")
+
+Media = Annotated[Path, typer.Argument(metavar="DIR", help="Where the stick is mounted.")]
+
+
+@app.command()
+def export(context: typer.Context, media: Media) -> None:
+    """Write what waits, and receipts for what has arrived."""
+    from edge_agent.node import courier
+    from edge_agent.roles import role_of
+
+    with changing(context) as home:
+        tally = courier.export(home, role_of(home), media)
+    if not tally.kinds:
+        return say("Nothing waits to be carried.")
+    return say(
+        f"Wrote {_listed(tally.kinds)}. Unmount the stick; at the other end, `courier import`."
+    )
+
+
+@app.command("import")
+def import_bundles(context: typer.Context, media: Media) -> None:
+    """Take in the bundles that are addressed to this node."""
+    from edge_agent.node import courier
+    from edge_agent.roles import role_of
+
+    with changing(context) as home:
+        role = role_of(home)
+        tally = courier.take_in(home, role, media)
+    if tally.kinds:
+        say(f"Took in {_listed(tally.kinds)}.")
+    elif not tally.faults:
+        say("Nothing here is new." if tally.seen_before else "Nothing here is for this node.")
+    for fault in tally.faults:
+        say(fault, "skipped ", sys.stderr)
+    if tally.kinds.keys() & {"update", "model", "report"}:
+        say(in_worker(context, "Acting on it", "after_courier"))
+    if tally.faults:
+        say(
+            "The sender keeps each bundle until its receipt, so the next export brings it again.",
+            file=sys.stderr,
+        )
+        raise typer.Exit(2)
+
+
+def _listed(kinds: Counter[str]) -> str:
+    return ", ".join(
+        count(amount, kind.removesuffix("s")) for kind, amount in sorted(kinds.items())
+    )

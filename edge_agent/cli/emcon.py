@@ -1,0 +1,229 @@
+"""EMCON commands. An order takes effect before the database is so much as imported."""
+
+import math
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from edge_agent.cli.shared import Json, group, number, paths_of, print_json, print_table, say
+from edge_agent.errors import BadInput, Failure
+from edge_agent.faults import as_failure
+from edge_agent.node import emcon
+from edge_agent.node.clocks import system_clock
+from edge_agent.node.orders import OrderBook, Policy
+from scheduler.emcon import RESTRICTED, Level, Mode, Order, strictest
+from scheduler.spans import union
+from scheduler.times import format_time, iso, parse_daily, parse_time
+from scheduler.units import DAY, parse_duration
+from scheduler.windows import Once, Repeating
+
+app = group("Order radio silence, or limit transmission.")
+
+_AUDIT_PATIENCE = 0.2
+
+
+def book_of(context: typer.Context) -> OrderBook:
+    paths = paths_of(context)
+    paths.require_node()
+    return OrderBook(paths.emcon, system_clock)
+
+
+@app.command("set")
+def set_level(
+    context: typer.Context,
+    level: Annotated[
+        str, typer.Argument(help="open, restricted, silent, or a name from `emcon policy`.")
+    ],
+    duration: Annotated[
+        str | None, typer.Option("--for", metavar="6h", help="For this long.")
+    ] = None,
+    start: Annotated[str | None, typer.Option("--from", metavar="TIME", help="Start then.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="End then.")] = None,
+    every: Annotated[str | None, typer.Option(metavar="12h", help="Repeat this often.")] = None,
+    daily: Annotated[
+        str | None, typer.Option(metavar="22:00-04:00", help="Each day, in UTC.")
+    ] = None,
+    size: Annotated[
+        str | None, typer.Option("--bytes", metavar="50kB", help="Restricted: an hour.")
+    ] = None,
+    airtime: Annotated[
+        str | None, typer.Option(metavar="60s", help="Restricted: on air an hour.")
+    ] = None,
+    kinds: Annotated[
+        str | None, typer.Option(metavar="update,report", help="Restricted: only these.")
+    ] = None,
+) -> None:
+    """Set the standing level, or give a timed order. The strictest in force wins."""
+    book = book_of(context)
+    chosen = book.read().level_named(level)
+    caps = {"bytes_per_hour": size, "airtime_per_hour": airtime, "kinds": kinds}
+    if given := {name: value for name, value in caps.items() if value is not None}:
+        chosen = _with_caps(chosen, given)
+    when = _when(system_clock().wall, duration, start, until, every, daily)
+    lost = not book.read().readable
+    policy = (
+        emcon.set_standing(book, chosen) if when is None else emcon.add_order(book, chosen, when)
+    )
+    if when is not None:
+        order = policy.orders.timed[-1] if policy.orders.timed else None
+        say(
+            f"Order {order.id}: {emcon.describe_order(order)}."
+            if order
+            else "The order is over already."
+        )
+    if lost:
+        say("The earlier orders were unreadable and are gone. Give again any that still apply.")
+    follow_through(context, policy, wanted=chosen if when is None else None)
+
+
+@app.command()
+def cancel(context: typer.Context, order: Annotated[int, number("ID")]) -> None:
+    """Withdraw a timed order."""
+    policy = emcon.cancel(book_of(context), order)
+    say(f"Order {order} is cancelled.")
+    follow_through(context, policy)
+
+
+@app.command()
+def policy(context: typer.Context, file: Path) -> None:
+    """Install a unit's own level names, from a TOML file."""
+    from edge_agent.readers.levels import read_levels
+
+    levels = read_levels(file)
+    changed = emcon.name_levels(book_of(context), levels)
+    for level in levels:
+        say(emcon.describe_level(level), "  ")
+    follow_through(context, changed)
+
+
+@app.command()
+def show(context: typer.Context, as_json: Json = False) -> None:
+    """The level in force, and every order."""
+    current = book_of(context).read()
+    orders = current.orders
+    if as_json:
+        listed = [
+            {
+                "id": order.id,
+                **_fields(order.level),
+                "in_force": order in orders.in_force,
+                "when": emcon.describe_order(order),
+            }
+            | dict(zip(("start", "end"), map(iso, _next_span(current, order)), strict=False))
+            for order in orders.timed
+        ]
+        fields = _fields(orders.level) | {"standing": orders.standing.name, "orders": listed}
+        fields["levels"] = list(map(_fields, current.levels))
+        return print_json(
+            fields | {"clock_in_doubt": orders.clock_shuts_gate, "readable": current.readable}
+        )
+    _say_level(current, None)
+    if orders.timed:
+        say(f"The standing level is {emcon.describe_level(orders.standing)}.")
+        rows = (
+            [o.id, "in force" if o in orders.in_force else "waiting", emcon.describe_order(o)]
+            for o in orders.timed
+        )
+        print_table(["id", "state", "order"], rows)
+    if current.levels:
+        say(f"This unit's levels: {', '.join(map(emcon.describe_level, current.levels))}.")
+    return None
+
+
+def follow_through(context: typer.Context, changed: Policy, wanted: Level | None = None) -> None:
+    """The order already holds. Nothing here may make it seem to have failed."""
+    paths = paths_of(context)
+    paths.ring()
+    _say_level(changed, wanted)
+    sys.stdout.flush()
+
+    from edge_agent.node import hooks
+    from edge_agent.node.home import Home
+
+    home = Home(paths.folder, patience=_AUDIT_PATIENCE)
+    for step in (hooks.announce_emcon, hooks.log_emcon_changes):
+        try:
+            fault = step(home)
+        except (Failure, OSError) as error:
+            fault = str(as_failure(error))
+        if fault:
+            say(fault, "warning: ", sys.stderr)
+
+
+def _say_level(current: Policy, wanted: Level | None) -> None:
+    orders = current.orders
+    level = emcon.describe_level(orders.level)
+    if not current.readable:
+        say("EMCON is silent, because the orders cannot be read. `emcon set` starts them afresh.")
+    elif orders.clock_shuts_gate:
+        say("EMCON is silent, because the clock is in doubt. Check it, then run `clock confirm`.")
+    elif wanted and orders.level != wanted and orders.in_force:
+        ids = " and ".join(str(order.id) for order in orders.in_force)
+        say(f"EMCON is still {level}, by order {ids}. `emcon cancel ID` withdraws an order.")
+    elif orders.level.mode != Mode.SILENT:
+        say(f"EMCON is {level}.")
+    elif orders.standing.mode == Mode.SILENT:
+        say(f"EMCON is {level}. Nothing will be sent until `emcon set` lifts it.")
+    else:
+        ends = union(orders.silences(orders.anchor.wall + 30 * DAY))[0][1]
+        say(f"EMCON is {level}" + (f" until {format_time(ends)}." if math.isfinite(ends) else "."))
+
+
+def _when(
+    now: float,
+    duration: str | None,
+    start: str | None,
+    until: str | None,
+    every: str | None,
+    daily: str | None,
+) -> Once | Repeating | float | None:
+    if daily is not None:
+        if any(option is not None for option in (duration, start, until, every)):
+            raise BadInput("--daily stands alone, without --for, --from, --until or --every")
+        return Repeating(*parse_daily(daily), DAY)
+    if duration is not None and until is not None:
+        raise BadInput("give --for or --until, not both")
+    if duration is None and until is None:
+        if start is not None or every is not None:
+            raise BadInput("a timed order needs an end: add --until or --for")
+        return None
+    opens = now if start is None else parse_time(start, now)
+    span = Once(
+        opens,
+        opens + parse_duration(duration) if duration is not None else parse_time(until or "", now),
+    )
+    if every is not None:
+        return Repeating(span.start, span.end - span.start, parse_duration(every))
+    return span.end - span.start if duration is not None and start is None else span
+
+
+def _with_caps(level: Level, caps: dict[str, str]) -> Level:
+    from edge_agent.readers.levels import level_from
+
+    asked = level_from(level.name, {"means": level.mode, **caps}, "the order")
+    if level == RESTRICTED:
+        return asked
+    return strictest([level, asked])
+
+
+def _next_span(current: Policy, order: Order) -> tuple[float, ...]:
+    spans = union(
+        current.orders.spans(
+            order,
+            current.orders.anchor.wall
+            + (order.when.period if isinstance(order.when, Repeating) else math.inf),
+        )
+    )
+    return tuple(edge for edge in spans[0] if math.isfinite(edge)) if spans else ()
+
+
+def _fields(level: Level) -> dict[str, object]:
+    return {
+        "level": level.name,
+        "mode": level.mode,
+        "bytes_per_hour": level.bytes_per_hour,
+        "seconds_per_hour": level.seconds_per_hour,
+        "kinds": level.kinds,
+    }

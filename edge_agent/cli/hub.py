@@ -1,0 +1,184 @@
+"""A hub's commands."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from edge_agent.cli.shared import (
+    Json,
+    Label,
+    changing,
+    count,
+    group,
+    in_worker,
+    looking,
+    number,
+    print_json,
+    print_table,
+    say,
+    short_time,
+)
+from scheduler.units import parse_rate
+
+app = group("Found and run a fleet.")
+
+Name = Annotated[str, typer.Argument(help="An agent's name.")]
+Authority = Annotated[
+    Path | None, typer.Option(metavar="KEY_FILE", help="Keep the enrolment key outside the home.")
+]
+
+
+@app.command()
+def init(
+    context: typer.Context,
+    recipe: Annotated[Path, typer.Option(metavar="FILE", help="A Python file with build_model().")],
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The fleet's settings.")
+    ] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="0.0.0.0:4720 unless given.")
+    ] = None,
+    holdout: Annotated[
+        Path | None, typer.Option(metavar="DATA", help="Records to score versions on.")
+    ] = None,
+    label: Label = None,
+    authority: Authority = None,
+) -> None:
+    """Make a hub, with the recipe's first weights as version 0."""
+    from edge_agent.readers.settings import read_toml
+    from edge_agent.settings import normalised, resolve
+
+    settings = normalised(read_toml(config)) if config else {}
+    resolve(settings, None, str(config))
+    if listen is not None:
+        settings.setdefault("link", {})["listen"] = listen.replace("localhost:", "127.0.0.1:")
+        resolve(settings, None, "--listen")
+    files = {"recipe": recipe, "holdout": holdout, "authority": authority}
+    hub = in_worker(context, "Building the model", "found", settings=settings, label=label, **files)
+    say(f"Made a hub for a model of {count(hub['parameters'], 'parameter')}.")
+    say(f"Its fingerprint is {hub['fingerprint']}.")
+    say("Next: `hub enroll` each agent's request, and `run`.")
+
+
+@app.command()
+def enroll(
+    context: typer.Context,
+    requests: Annotated[
+        list[Path], typer.Argument(metavar="REQUEST...", help="Files from `init`.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write NAME.grant.")],
+    authority: Authority = None,
+    as_json: Json = False,
+) -> None:
+    """Admit agents, and write a grant for each."""
+    from edge_agent.hub.enrol import enrol
+    from transport.identity import PublicIdentity
+
+    with changing(context) as home:
+        granted = enrol(home, requests, out, authority)
+        with home.read() as tx:
+            enrolment_key = PublicIdentity.from_bytes(tx.fact("authority"))
+    if as_json:
+        return print_json(granted)
+    rows = [["hub", home.identity.public.fingerprint], ["enrolment key", enrolment_key.fingerprint]]
+    print_table(
+        ["who", "fingerprint"], rows + [[each["name"], each["fingerprint"]] for each in granted]
+    )
+    say(f"Wrote {count(len(granted), 'grant')} to {out}.")
+    return say("Next, on each agent: edge-agent join NAME.grant --recipe FILE --hub HOST:PORT")
+
+
+@app.command()
+def status(context: typer.Context, as_json: Json = False) -> None:
+    """The open round, and each agent."""
+    from edge_agent.views.fleet import fleet
+
+    with looking(context) as outlook:
+        fields = fleet(outlook)
+    if as_json:
+        return print_json(fields)
+    score = "".join(
+        f", with held-out {key} {value:.3f}" for key, value in (fields["holdout"] or {}).items()
+    )
+    current = fields["round"]
+    closing = f", until {short_time(current['closes_at'])}" if current["closes_at"] else ""
+    say(f"Version {fields['version']} is the newest{score}.")
+    say(f"The round holds {count(current['updates'], 'update')} and {current['state']}{closing}.")
+    if not fields["agents"]:
+        return say("No agent is enrolled. `edge-agent hub enroll` admits them.")
+    print()
+    print_table(
+        ["agent", "last contact", "next window", "holds", "counted", "refused", "runs left"],
+        map(_row, fields["agents"]),
+    )
+    for agent in fields["agents"]:
+        if note := agent["alert"] or (
+            agent["refusals"] and f"last refusal: {agent['refusals'][-1]}"
+        ):
+            say(f"{agent['name']}: {note}.", "! ")
+    return None
+
+
+def _row(agent: dict[str, Any]) -> list[object]:
+    times = agent["last_contact"], agent["next_window"] and agent["next_window"]["start"]
+    last, coming = ((short_time(each) or "")[5:] or None for each in times)
+    counts = (
+        agent["version"],
+        agent["updates_counted"],
+        agent["updates_refused"],
+        agent["runs_left"],
+    )
+    return [agent["name"], last, "revoked" if agent["revoked"] else coming, *counts]
+
+
+@app.command()
+def aggregate(context: typer.Context, as_json: Json = False) -> None:
+    """Close the round now, with whatever updates it holds."""
+    version = in_worker(context, "Aggregating", "aggregate")
+    if as_json:
+        return print_json({"published": version})
+    return say(
+        "No usable update waits, so nothing was published."
+        if version is None
+        else f"Published version {version}."
+    )
+
+
+@app.command()
+def push(
+    context: typer.Context,
+    name: Name,
+    rate: Annotated[
+        str | None, typer.Option(metavar="9.6kbit", help="Unless its window's.")
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(metavar="IP:PORT", help="Unless where last heard.")
+    ] = None,
+) -> None:
+    """Send an agent the newest model now, expecting no answer."""
+    from edge_agent.hub.pushes import request
+
+    with changing(context) as home:
+        version = request(home, name, None if rate is None else parse_rate(rate), address)
+    if version is None:
+        return say(f"{name} already holds the newest version.")
+    when = "" if home.paths.ring(peek=True) else " once the daemon runs"
+    return say(f"Version {version} goes to {name}{when}.")
+
+
+@app.command()
+def revoke(context: typer.Context, name: Name) -> None:
+    """Shut an agent out for good, and set aside its waiting updates."""
+    from edge_agent.hub import enrol
+
+    with changing(context) as home:
+        set_aside = enrol.revoke(home, name)
+    say(f"{name} is revoked, and {count(set_aside, 'waiting update')} set aside.")
+
+
+@app.command()
+def rollback(context: typer.Context, version: Annotated[int, number("VERSION")]) -> None:
+    """Publish an earlier version again, under a new number."""
+    published = in_worker(context, "Rolling back", "roll_back", version=version)
+    say(f"Published version {published}, with the weights of version {version}.")

@@ -1,0 +1,107 @@
+"""Commands for the outbox."""
+
+from typing import Annotated
+
+import typer
+
+from edge_agent.cli.shared import (
+    Json,
+    changing,
+    group,
+    looking,
+    number,
+    print_json,
+    print_table,
+    say,
+)
+from scheduler.units import format_size
+
+app = group("See and steer what waits to be sent.")
+
+Id = Annotated[int, number("ID")]
+_HISTORY_SHOWN = 50
+
+
+@app.command("list")
+def list_bundles(
+    context: typer.Context,
+    history: Annotated[
+        bool, typer.Option("--all", help="Also the latest that have ended.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """What waits, in sending order, and why."""
+    from edge_agent.views import outbox as view
+
+    with looking(context) as outlook:
+        rows = view.waiting(outlook) + (view.history(outlook, _HISTORY_SHOWN) if history else [])
+        to = ["to"] if outlook.is_hub else []
+    if as_json:
+        return print_json(rows)
+    if not rows:
+        return say(
+            "The outbox is empty." + " `outbox list --all` shows what has left." * (not history)
+        )
+    return print_table(
+        ["id", "kind", *to, "base", "size", "state", "why"],
+        (
+            [
+                row["id"],
+                row["kind"],
+                *(row[key] for key in to),
+                row["base_version"],
+                format_size(row["bytes"]),
+                row["state"],
+                row["reason"],
+            ]
+            for row in rows
+        ),
+    )
+
+
+@app.command()
+def show(context: typer.Context, bundle: Id, as_json: Json = False) -> None:
+    """Everything about one bundle, waiting or ended."""
+    from edge_agent import steering
+    from edge_agent.views import outbox as view
+
+    with looking(context) as outlook:
+        fields = view.one(outlook, steering.bundle(outlook.tx, bundle))
+    if as_json:
+        return print_json(fields)
+    for key, value in fields.items():
+        if value is not None:
+            say(
+                f"{value:.3g}" if isinstance(value, float) else str(value),
+                f"{key.replace('_', ' '):<14}",
+            )
+    return None
+
+
+@app.command()
+def hold(context: typer.Context, bundle: Id) -> None:
+    """Keep a bundle from leaving, by link or by courier."""
+    _steer(context, bundle, "held")
+    say(f"Bundle {bundle} is held. `edge-agent outbox release {bundle}` lets it go.")
+
+
+@app.command()
+def release(context: typer.Context, bundle: Id) -> None:
+    """Let a held bundle go."""
+    _steer(context, bundle, "waiting")
+    say(f"Bundle {bundle} will go when it can.")
+
+
+@app.command()
+def drop(context: typer.Context, bundle: Id) -> None:
+    """Discard a bundle. The privacy budget that an update cost stays spent."""
+    begun = _steer(context, bundle, "dropped")
+    say(f"Bundle {bundle} is dropped." + " Its sending had begun, so it may have arrived." * begun)
+
+
+def _steer(context: typer.Context, bundle: int, state: str) -> bool:
+    from edge_agent.steering import steer_bundle
+    from store.outbox import State
+
+    with changing(context) as home:
+        return bool(steer_bundle(home, bundle, State(state)).begun)

@@ -1,0 +1,48 @@
+"""Commands that run for a while: the daemon, the demo and the simulator."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from edge_agent.cli.shared import Json, group, home_of, print_json
+
+app = group("")
+
+
+@app.command()
+def run(context: typer.Context) -> None:
+    """Run the daemon in the foreground, until SIGTERM or Ctrl-C."""
+    import logging
+    import time
+
+    from edge_agent import daemon
+
+    logging.Formatter.converter = time.gmtime
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%SZ")
+    logging.getLogger("edge_agent").setLevel(logging.INFO)
+    daemon.run(home_of(context))
+
+
+@app.command()
+def demo() -> None:
+    """Watch a hub and three agents learn over a bad link, on this machine."""
+    from edge_agent.demo.story import run_demo
+
+    run_demo()
+
+
+@app.command()
+def simulate(
+    scenario: Annotated[Path, typer.Argument(help="A TOML file that describes the fleet.")],
+    seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same run.")] = 0,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw it, as PNG, SVG or PDF.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a fleet for days of virtual time, to see whether a plan will work."""
+    from edge_agent.cli.simulation import print_report, run_scenario
+
+    report = run_scenario(scenario, seed, plot)
+    print_json(report) if as_json else print_report(report)

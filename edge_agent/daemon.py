@@ -1,0 +1,187 @@
+"""The daemon: a node on a real socket and clock, with a worker process when one is due."""
+
+import logging
+import math
+import os
+import select
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+from edge_agent.agent import deployment
+from edge_agent.errors import Failure, Refused
+from edge_agent.faults import as_failure
+from edge_agent.hub.enrol import USUAL_LISTEN
+from edge_agent.launch import Worker
+from edge_agent.node import hooks
+from edge_agent.node.gate import LOOKUP_SECONDS
+from edge_agent.node.home import Home, is_hub
+from edge_agent.node.locks import locked
+from edge_agent.node.node import Node
+from edge_agent.roles import role_of
+from store import schema
+from store.errors import StoreError
+from transport.errors import TransportError
+from transport.udp import Port, split_address
+
+log = logging.getLogger(__name__)
+
+# A sleep does not notice a clock step or a suspend, so none is long.
+_LONGEST_SLEEP = 2.0
+_RETRY_SECONDS = 2.0
+_LONGEST_WORKER_REST = 900.0
+_WATCHDOG_SECONDS = 10.0
+
+
+def run(home: Home) -> None:
+    with ExitStack() as stack:
+        role = role_of(home)
+        try:
+            stack.enter_context(locked(home.paths.folder, wait=False))
+        except BlockingIOError:
+            raise Refused(f"a daemon is already running on {home.paths.folder}") from None
+        os.environ["RES_OPTIONS"] = f"timeout:{LOOKUP_SECONDS:.0f} attempts:1"
+        port = _open_port(home)
+        stack.callback(port.close)
+        Daemon(home, Node(home, role, port.send, port.look_up), port).serve()
+
+
+class Daemon:
+    def __init__(self, home: Home, node: Node, port: Port) -> None:
+        self._home = home
+        self._node = node
+        self._port = port
+        self._stopping = False
+        self._worker: Worker | None = None
+        self._worker_rest = 0.0
+        self._worker_allowed_at = 0.0
+        self._hooks = ThreadPoolExecutor(1)
+        self._announced: object = None
+        self._last_fault = ""
+        self._pinged_at = -math.inf
+        with suppress(FileExistsError):
+            os.mkfifo(home.paths.doorbell, 0o600)
+        self._doorbell = os.open(home.paths.doorbell, os.O_RDWR | os.O_NONBLOCK)
+        with home.read() as tx:
+            self._echoed = max((entry.id for entry in tx.latest(schema.audit, 1)), default=0)
+
+    def serve(self) -> None:
+        signal.set_wakeup_fd(self._doorbell)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(self, "_stopping", True))
+        with self._home.write() as tx:
+            self._home.log(tx, "daemon", f"started, on UDP port {self._port.number}")
+            if not is_hub(tx) and not deployment.file_is_intact(self._home, tx):
+                tx.set_fact("published", None)
+        _notify_systemd("READY=1")
+        try:
+            while not self._stopping:
+                self._turn()
+        finally:
+            _notify_systemd("STOPPING=1")
+            if self._worker:
+                self._worker.stop()
+            self._node.stop()
+            self._hooks.shutdown(cancel_futures=True)
+        with suppress(StoreError), self._home.write() as tx:
+            self._home.log(tx, "daemon", "stopped")
+
+    def _turn(self) -> None:
+        try:
+            plans = self._node.plans_made
+            wake_at = min(self._node.advance(), self._start_worker())
+            if self._node.plans_made != plans:
+                self._keep_house()
+        except Exception as error:
+            self._complain(error)
+            wake_at = self._home.clock().uptime + _RETRY_SECONDS
+        now = self._home.clock().uptime
+        if now - self._pinged_at > _WATCHDOG_SECONDS:
+            self._pinged_at = now
+            _notify_systemd("WATCHDOG=1")
+
+        sources: list[Port | Worker | int] = [
+            self._port,
+            self._doorbell,
+            *filter(None, [self._worker]),
+        ]
+        ready, _, _ = select.select(sources, [], [], min(max(0.0, wake_at - now), _LONGEST_SLEEP))
+        try:
+            if self._doorbell in ready:
+                os.read(self._doorbell, 4096)
+                self._node.notice_change()
+            if self._worker in ready:
+                self._collect_worker()
+            if self._port in ready:
+                for datagram, address in self._port.receive():
+                    self._node.receive(datagram, address)
+        except Exception as error:
+            self._complain(error)
+
+    def _start_worker(self) -> float:
+        """Returns when to look again."""
+        due_at = max(self._node.work_at, self._worker_allowed_at)
+        if self._worker is None and due_at <= self._home.clock().uptime:
+            self._worker = Worker(self._home, "due")
+        return math.inf if self._worker else due_at
+
+    def _collect_worker(self) -> None:
+        assert self._worker
+        worker, self._worker, fault = self._worker, None, None
+        self._node.notice_change()
+        try:
+            worker.result()
+            self._worker_rest = 0.0
+        except Failure as failure:
+            fault = str(failure)
+            self._worker_rest = min(_LONGEST_WORKER_REST, 2 * self._worker_rest or _RETRY_SECONDS)
+        self._worker_allowed_at = self._home.clock().uptime + self._worker_rest
+        with self._home.write() as tx:
+            if fault != tx.fact("worker_fault"):
+                tx.set_fact("worker_fault", fault)
+                self._home.log(tx, "worker", fault or "working again")
+
+    def _keep_house(self) -> None:
+        self._last_fault = ""
+        if self._node.level != self._announced:
+            self._announced = self._node.level
+            self._hooks.submit(self._announce_emcon)
+        hooks.log_emcon_changes(self._home)
+        with self._home.read() as tx:
+            news = [entry for entry in tx.latest(schema.audit, 20) if entry.id > self._echoed]
+        for entry in reversed(news):
+            log.info("%s: %s", entry.event, entry.message)
+            self._echoed = entry.id
+
+    def _announce_emcon(self) -> None:
+        if fault := hooks.announce_emcon(self._home):
+            log.error("%s", fault)
+
+    def _complain(self, error: Exception) -> None:
+        """A full disk or a bad setting may pass, so the daemon stays, and says it once."""
+        if str(error) != self._last_fault:
+            self._last_fault = str(error)
+            failure = as_failure(error)
+            log.error("%s", failure or "unexpected fault", exc_info=None if failure else error)
+
+
+def _open_port(home: Home) -> Port:
+    """An agent keeps the port that it first got, since the hub sends there during silence."""
+    with home.write() as tx:
+        listen = home.settings(tx).link.listen or (USUAL_LISTEN if is_hub(tx) else "0.0.0.0:0")
+        host, number = split_address(listen)
+        try:
+            port = Port((host, number or tx.fact("port", 0)))
+        except TransportError as error:
+            if number:
+                raise Failure(str(error)) from None
+            port = Port((host, 0))
+        tx.set_fact("port", port.number)
+    return port
+
+
+def _notify_systemd(message: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+            channel.sendto(message.encode(), address.replace("@", "\0", address[0] == "@"))

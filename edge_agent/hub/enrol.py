@@ -1,0 +1,155 @@
+"""Founding a fleet, and letting agents in and out of it."""
+
+import ipaddress
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from edge_agent import rates
+from edge_agent.codec.lattice import Point, choose_steps
+from edge_agent.codec.layout import Layout
+from edge_agent.codec.uplink import Floats
+from edge_agent.errors import BadInput
+from edge_agent.hub import intake
+from edge_agent.hub.publishing import Optimiser, publish
+from edge_agent.node import enrolment, versions
+from edge_agent.node.home import Home, require_hub
+from edge_agent.settings import resolve
+from store import models, outbox, schema
+from store.files import SHARED, write_atomically
+from store.transaction import Row, Transaction
+from transport.errors import TransportError
+from transport.identity import Identity, PublicIdentity
+from transport.udp import is_literal, join_address, split_address
+
+USUAL_LISTEN = "0.0.0.0:4720"
+
+
+def found(
+    home: Home,
+    own_settings: Mapping[str, Any],
+    model: tuple[Layout, Floats, bytes],
+    facts: Mapping[str, Any],
+    authority_file: Path | None = None,
+) -> None:
+    layout, weights, frozen = model
+    settings = resolve(own_settings, None, "the settings")
+    round_change = settings.codec.downlink_step * rates.planned_noise(settings, layout.parameters)
+    point = Point.nearest(layout, choose_steps(layout, weights, round_change), weights)
+    if authority_file and not authority_file.parent.is_dir():
+        raise BadInput(f"there is no folder {authority_file.parent} to keep the enrolment key in")
+    reused = authority_file and authority_file.exists()
+    authority = _load_key(authority_file) if authority_file and reused else None
+
+    with home.founding("hub", "hub") as tx:
+        if authority is None:
+            authority = Identity.generate(home.random_bytes)
+            write_atomically(authority_file or home.paths.authority, authority.to_bytes())
+        home.save_settings(own_settings)
+        for key, value in {**facts, "authority": authority.public.to_bytes()}.items():
+            tx.set_fact(key, value)
+        versions.set_model(tx, layout, frozen)
+        publish(home, tx, point, Optimiser.at_rest(weights), 0.0, "the recipe's first weights")
+
+
+def enrol(
+    home: Home, requests: Sequence[Path], folder: Path, authority_file: Path | None = None
+) -> list[dict[str, str]]:
+    """All of the requests, or none."""
+    asking = dict.fromkeys(enrolment.read_request(path) for path in requests)
+    with home.write() as tx:
+        require_hub(tx)
+        authority = _authority(home, tx, authority_file)
+        for name, agent in asking:
+            _admit(home, tx, name, agent)
+        folder.mkdir(parents=True, exist_ok=True)
+        grant = _grant(home, tx)
+    granted = []
+    for name, agent in asking:
+        with home.read() as tx:
+            heard = [update.sequence for update in tx.all(schema.updates, peer_id=agent.node_id)]
+        own = grant._replace(name=name, last_sequence=max(heard, default=0))
+        path = folder / f"{name}.grant"
+        data = enrolment.make_grant(authority, agent, own)
+        write_atomically(path, data, mode=SHARED, durable=home.durable)
+        granted.append({"name": name, "fingerprint": agent.fingerprint, "grant": str(path)})
+    return granted
+
+
+def named(tx: Transaction, name: str) -> Row:
+    require_hub(tx)
+    for peer in tx.all(schema.peers, revoked=False):
+        if peer.name.casefold() == name.casefold():
+            return peer
+    raise BadInput(f"no agent named {name!r} is enrolled; `edge-agent hub status` lists them")
+
+
+def revoke(home: Home, name: str) -> int:
+    """Returns how many of its updates were waiting, and will now never count."""
+    with home.write() as tx:
+        peer = named(tx, name)
+        tx.update(schema.peers, {"node_id": peer.node_id}, revoked=True)
+        waiting = tx.all(schema.updates, state=intake.BUFFERED, peer_id=peer.node_id)
+        for update in waiting:
+            intake.conclude(home, tx, update, "refused", "its agent was revoked")
+        for row in outbox.pending(tx, peer_id=peer.node_id):
+            outbox.settle(tx, home.clock().wall, row, outbox.State.DROPPED, "its agent was revoked")
+        home.log(tx, "revoke", f"revoked {peer.name}")
+    return len(waiting)
+
+
+def _admit(home: Home, tx: Transaction, name: str, agent: PublicIdentity) -> None:
+    for peer in tx.all(schema.peers):
+        same_keys = peer.node_id == agent.node_id
+        if same_keys and peer.revoked:
+            raise BadInput(f"{name}'s keys were revoked; on that agent, run `init --new-keys`")
+        if not same_keys and not peer.revoked and peer.name.casefold() == name.casefold():
+            raise BadInput(
+                f"the name {name} belongs to an agent with other keys; choose another name, "
+                f"or first run `edge-agent hub revoke {name}`"
+            )
+    if tx.find(schema.members, peer_id=agent.node_id):
+        tx.update(schema.peers, {"node_id": agent.node_id}, name=name)
+        tx.update(schema.members, {"peer_id": agent.node_id}, alert="")
+    else:
+        tx.insert(schema.peers, node_id=agent.node_id, name=name, public_identity=agent.to_bytes())
+        held, now = models.newest(tx).number, home.clock()
+        tx.insert(schema.members, peer_id=agent.node_id, held_version=held, last_reported=now)
+    home.log(tx, "enrol", f"enrolled {name}, {agent.fingerprint}")
+
+
+def _grant(home: Home, tx: Transaction) -> enrolment.Grant:
+    settings, newest = home.settings(tx), models.newest(tx)
+    host, port = split_address(settings.link.listen or USUAL_LISTEN)
+    if is_literal(host) and ipaddress.ip_address(host).is_unspecified:
+        host = socket.gethostname()
+    return enrolment.Grant(
+        name="",
+        hub=home.identity.public.to_bytes(),
+        address=settings.link.hub or join_address((host, port)),
+        policy=settings.for_fleet(),
+        layout=tx.fact("layout"),
+        classes=tx.fact("classes"),
+        columns=tx.fact("columns"),
+        frozen=versions.frozen_of(tx),
+        manifest=versions.manifest_of(newest),
+        snapshot=tx.blob(newest.weights_id),
+        last_sequence=0,
+    )
+
+
+def _authority(home: Home, tx: Transaction, given: Path | None) -> Identity:
+    if given is None and not home.paths.authority.exists():
+        raise BadInput("this hub's enrolment key is kept elsewhere; name it with --authority")
+    authority = _load_key(given or home.paths.authority)
+    if authority.public.to_bytes() != tx.fact("authority"):
+        raise BadInput(f"{given} is not this hub's enrolment key")
+    return authority
+
+
+def _load_key(path: Path) -> Identity:
+    try:
+        return Identity.from_bytes(path.read_bytes())
+    except (OSError, TransportError) as error:
+        raise BadInput(f"{path} cannot be read as an enrolment key: {error}") from None

@@ -1,0 +1,85 @@
+"""Updates as they arrive: each is buffered once, or refused with a reason."""
+
+import hashlib
+
+from edge_agent.node import messages
+from edge_agent.node.home import Home
+from edge_agent.node.messages import SHORT_HASH_BYTES, Update
+from scheduler.clock import Instant
+from store import schema
+from store.transaction import Row, Transaction
+
+BUFFERED = "buffered"
+_FORKED = "its home was restored from a copy or cloned, so its privacy ledger may have gone back"
+
+
+def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> None:
+    body = messages.encode(update)
+    digest = hashlib.sha256(body).digest()[:SHORT_HASH_BYTES]
+    nearby = (update.sequence - 1, update.sequence, update.sequence + 1)
+    relatives = tx.all(schema.updates, peer_id=peer.node_id, sequence=nearby)
+    if any(relative.digest == digest for relative in relatives):
+        return
+    member, now = tx.get(schema.members, peer_id=peer.node_id), home.clock()
+    update_id = tx.insert(
+        schema.updates,
+        peer_id=peer.node_id,
+        sequence=update.sequence,
+        digest=digest,
+        parent=update.parent,
+        base_version=update.base_version,
+        records=update.records,
+        received=now,
+        blob_id=tx.add_blob(body),
+        state=BUFFERED,
+    )
+    gap = now.since(Instant(*member.last_reported))
+    tx.update(
+        schema.members,
+        {"peer_id": peer.node_id},
+        updates_received=member.updates_received + 1,
+        last_reported=now,
+        # Two updates in one window must not make an agent seem to report every few seconds.
+        usual_gap=max(gap, 0.7 * (member.usual_gap or 0.0)) if member.updates_received else None,
+        records=update.records,
+        epsilon=max(update.epsilon, member.epsilon or 0.0),
+        runs_left=update.runs_left,
+    )
+    home.log(tx, "update", f"received update {update.sequence} from {peer.name}")
+
+    row = tx.get(schema.updates, id=update_id)
+    if member.alert == _FORKED or any(_contradicts(row, other) for other in relatives):
+        tx.update(schema.members, {"peer_id": peer.node_id}, alert=_FORKED)
+        conclude(home, tx, row, "forked", _FORKED)
+    elif fault := _fault(tx, update):
+        conclude(home, tx, row, "refused", fault)
+
+
+def conclude(
+    home: Home, tx: Transaction, update: Row, state: str, reason: str = "", **measures: object
+) -> None:
+    """An update's one way out of the buffer."""
+    tx.update(
+        schema.updates, {"id": update.id}, state=state, reason=reason, blob_id=None, **measures
+    )
+    tx.drop_blob(update.blob_id)
+    if state != "counted":
+        name = tx.get(schema.peers, node_id=update.peer_id).name
+        home.log(tx, "update", f"update {update.sequence} from {name} {state}: {reason}")
+
+
+def _contradicts(update: Row, other: Row) -> bool:
+    """Whether one agent, with one history, could not have made both."""
+    if other.state == "forked":
+        return False
+    first, second = sorted((update, other), key=lambda each: each.sequence)
+    return bool(first.sequence == second.sequence or second.parent not in (first.digest, b""))
+
+
+def _fault(tx: Transaction, update: Update) -> str | None:
+    base = tx.find(schema.versions, number=update.base_version)
+    if base is None or base.digest[:SHORT_HASH_BYTES] != update.base_digest:
+        return f"it is based on a version {update.base_version} that this hub does not have"
+    if update.records == 0:
+        return "it claims no records"
+    return None

@@ -1,0 +1,91 @@
+"""New versions. The hub learns in floats, and publishes the nearest point on the lattice."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from edge_agent.codec.lattice import Point
+from edge_agent.codec.uplink import Floats
+from edge_agent.errors import BadInput
+from edge_agent.node import versions
+from edge_agent.node.home import Home
+from edge_agent.node.messages import SHORT_HASH_BYTES
+from store import models, schema
+from store.transaction import Row, Transaction
+
+KEPT_VERSIONS = 20
+KEPT_OPTIMISERS = 5
+
+
+@dataclass(frozen=True)
+class Optimiser:
+    """`velocity` is the master's movement in one fleet cycle."""
+
+    master: Floats
+    velocity: Floats
+
+    @classmethod
+    def at_rest(cls, weights: Floats) -> "Optimiser":
+        return cls(weights, np.zeros_like(weights))
+
+    @classmethod
+    def of(cls, tx: Transaction, version: Row) -> "Optimiser":
+        if version.optimiser_id is None:
+            return cls.at_rest(versions.load(tx, version).weights())
+        master, velocity = np.frombuffer(tx.blob(version.optimiser_id), "<f4").reshape(2, -1)
+        return cls(master, velocity)
+
+    def after(self, change: Floats, cycles: float, momentum: float) -> "Optimiser":
+        """Heavy-ball momentum, for a round that is a fraction of a cycle.
+
+        `change` is the round's mean update. However a cycle is cut into rounds, a steady change
+        gives the same steady velocity, so one setting suits every fleet and buffer.
+        """
+        kept = momentum**cycles
+        velocity = np.float32(kept) * self.velocity
+        velocity += np.float32((1 - kept) / (1 - momentum)) * change
+        return Optimiser(self.master + np.float32(cycles) * velocity, velocity)
+
+    def ahead(self, cycles: float) -> Floats:
+        """Where the master will be when updates trained from here come back."""
+        return self.master + np.float32(cycles) * self.velocity
+
+
+def publish(
+    home: Home, tx: Transaction, point: Point, optimiser: Optimiser, cycles: float, note: str
+) -> int:
+    previous = models.version_in(tx, models.Slot.GLOBAL)
+    number = max(previous.number, tx.fact("highest_seen", 0)) + 1 if previous else 0
+    parent = previous.digest[:SHORT_HASH_BYTES] if previous else b""
+    state = np.concatenate([optimiser.master, optimiser.velocity]).astype("<f4", copy=False)
+    versions.save(
+        tx,
+        home.clock().wall,
+        versions.sign(home.identity, number, point, parent),
+        point,
+        optimiser_id=tx.add_blob(state.tobytes()),
+        cycle=previous.cycle + cycles if previous else 0.0,
+        note=note,
+    )
+    models.point(tx, models.Slot.GLOBAL, number)
+    models.point(tx, models.Slot.DEPLOYED, number)
+    recent = [version.number for version in tx.latest(schema.versions, KEPT_VERSIONS)]
+    held = [member.held_version for member in tx.all(schema.members)]
+    models.prune(tx, "weights_id", [*recent, *held])
+    models.prune(tx, "optimiser_id", recent[:KEPT_OPTIMISERS])
+    home.log(tx, "publish", f"published version {number}: {note}")
+    return number
+
+
+def republish(home: Home, tx: Transaction, number: int, note: str) -> int:
+    """An old version under a new number, with the master and momentum that went with it."""
+    version = tx.find(schema.versions, number=number)
+    if version is None or version.weights_id is None:
+        kept = [str(each.number) for each in tx.all(schema.versions) if each.weights_id]
+        raise BadInput(f"version {number} is not kept; these are: {', '.join(kept)}")
+    return publish(home, tx, versions.load(tx, version), Optimiser.of(tx, version), 0.0, note)
+
+
+def is_behind_its_agents(tx: Transaction) -> bool:
+    """A hub restored from a copy must number its versions past those that agents already hold."""
+    return bool(tx.fact("highest_seen", -1) >= models.newest(tx).number)

@@ -1,0 +1,171 @@
+"""Sending a model into an agent's window with no answer expected, for agents under silence.
+
+An agent that falls silent on an order cannot say so. The hub therefore also pushes when a window
+is open and a waiting model has made no progress for a while.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from edge_agent.errors import BadInput, Refused
+from edge_agent.hub import downlink, enrol, schedules
+from edge_agent.node.home import Home
+from edge_agent.node.role import Call
+from scheduler.emcon import Mode
+from scheduler.units import DAY, HOUR
+from scheduler.windows import Radio, Window
+from store import models, outbox, schema
+from store.transaction import Row, Transaction
+from transport.contact import USUAL_DATAGRAM_BYTES
+from transport.link import Link, airtime_bytes
+from transport.udp import is_literal, split_address
+
+_WHOLE_PUSHES = 2  # of one version
+_CLOCK_SLACK = 2.0
+_USUAL_ROUND_TRIP = 1.0
+_SMALLEST_PUSH = 400
+_CAUTIOUS_RATE = 2400.0
+
+
+class Push(NamedTuple):
+    at: float
+    size: int
+    version: int
+    whole: bool
+
+
+class Pusher:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._calls: dict[bytes, Call] = {}
+        self._stalled: dict[bytes, tuple[object, float]] = {}
+
+    def calls(self, tx: Transaction, now: float, link: Link) -> tuple[dict[bytes, Call], float]:
+        newest = models.newest(tx).number
+        peers = {peer.node_id: peer for peer in tx.all(schema.peers, revoked=False) if peer.address}
+        calls, ask_at = {}, math.inf
+        for member in tx.all(schema.members):
+            peer = peers.get(member.peer_id)
+            if peer is None or member.held_version == newest:
+                if member.push_rate:
+                    tx.update(schema.members, {"peer_id": member.peer_id}, push_rate=None)
+                continue
+            call = self._calls.get(peer.node_id)
+            # An operator's order takes over from a push that was already going.
+            ordered = member.push_rate and call and call.radio.byte_allowance is not None
+            if call is None or now >= call.until or ordered:
+                call, next_look = self._start(tx, peer, member, newest, now, link)
+                ask_at = min(ask_at, next_look)
+            if call is not None:
+                calls[peer.node_id] = call
+                ask_at = min(ask_at, call.until)
+        self._calls = calls
+        return dict(calls), ask_at
+
+    def pushed(self, tx: Transaction, row: Row) -> None:
+        if row.kind != "model":
+            return
+        self._calls.pop(row.peer_id, None)
+        *earlier, last = _history(tx.get(schema.members, peer_id=row.peer_id))
+        history = [*earlier, last._replace(whole=True)]
+        tx.update(schema.members, {"peer_id": row.peer_id}, pushes=history, push_rate=None)
+        # It has had its chance, so a newer model may now take its place.
+        tx.update(schema.outbox, {"id": row.id}, begun=False)
+
+    def _start(
+        self, tx: Transaction, peer: Row, member: Row, newest: int, now: float, link: Link
+    ) -> tuple[Call | None, float]:
+        """A call to make now, or else when to look again."""
+        window = next(iter(schedules.windows_of(member, now, now + DAY)), None)
+        if member.push_rate:
+            radio = window.radio if window else Radio(member.push_rate)
+            radio = replace(radio, rate_bps=member.push_rate, byte_allowance=None)
+            return self._call(tx, peer, member, radio, now, math.inf), math.inf
+        history = _history(member)
+        whole = sum(push.whole and push.version == newest for push in history)
+        if window is None or whole >= _WHOLE_PUSHES:
+            return None, math.inf
+        if window.start > now:
+            return None, window.start
+
+        last = history[-1] if history else None
+        if last and window.opened <= last.at <= now < last.at + HOUR and last.version == newest:
+            return None, min(window.end, last.at + HOUR)
+        if now < (due := self._due(peer, member, window, newest, link)):
+            return None, min(due, window.end)
+        spent = sum(push.size for push in history if abs(now - push.at) < DAY)
+        left = self._home.settings(tx).push.bytes_per_day - spent
+        if window.radio.byte_allowance is not None:
+            used = sum(push.size for push in history if push.at >= max(window.opened, now - DAY))
+            left = min(left, window.radio.byte_allowance - used)
+        if left < _SMALLEST_PUSH:
+            return None, min(window.end, now + HOUR)
+        radio = replace(window.radio, byte_allowance=left)
+        return self._call(tx, peer, member, radio, now, window.end), window.end
+
+    def _due(self, peer: Row, member: Row, window: Window, newest: int, link: Link) -> float:
+        now, radio = window.start, window.radio
+        state = window.opened, newest, peer.last_contact_at, link.progress(peer.node_id)
+        if self._stalled.get(peer.node_id, (None,))[0] != state:
+            self._stalled[peer.node_id] = state, now
+        since = min(now, self._stalled[peer.node_id][1])
+        if schedules.silences_of(member, now, now + _CLOCK_SLACK):
+            patience = _CLOCK_SLACK
+        else:
+            datagram = 8 * (radio.datagram_bytes or USUAL_DATAGRAM_BYTES) / radio.rate_bps
+            patience = 5 + 6 * (radio.round_trip or _USUAL_ROUND_TRIP) + 24 * datagram
+        return since + min(patience, (window.end - window.opened) / 4)
+
+    def _call(
+        self, tx: Transaction, peer: Row, member: Row, radio: Radio, now: float, until: float
+    ) -> Call | None:
+        downlink.prepare(self._home, tx, peer)
+        waiting = tx.find(
+            schema.outbox, peer_id=peer.node_id, kind="model", state=outbox.State.WAITING
+        )
+        if waiting is None:
+            return None
+        loss = self._home.settings(tx).push.loss
+        limits = (
+            airtime_bytes(waiting.bytes, radio.rate_bps, loss),
+            radio.byte_allowance or math.inf,
+        )
+        size = int(min(*limits, radio.rate_bps / 8 * (until - now)))
+        version = waiting.details["version"]
+        kept = [
+            push for push in _history(member) if abs(now - push.at) < DAY or push.version == version
+        ]
+        history = [*kept[-200:], Push(now, size, version, whole=False)]
+        tx.update(schema.members, {"peer_id": peer.node_id}, pushes=history)
+        self._home.log(tx, "push", f"sending version {version} to {peer.name}, one way")
+        # A push that its allowance cuts short must end too, or it would never be tried again.
+        until = min(until, now + 2 * 8 * size / radio.rate_bps + 10)
+        return Call((peer.address[0], peer.address[1]), radio, until, loss)
+
+
+def request(home: Home, name: str, rate_bps: float | None, address: str | None) -> int | None:
+    """Push at once, outside the byte budget. Returns the version, unless the agent holds it."""
+    with home.write() as tx:
+        peer, now = enrol.named(tx, name), home.clock().wall
+        member, newest = tx.get(schema.members, peer_id=peer.node_id), models.newest(tx).number
+        if home.orders.read().orders.level.mode == Mode.SILENT:
+            raise Refused("this hub is under EMCON silence")
+        if address is not None:
+            if not is_literal(split_address(address)[0]):
+                raise BadInput(f"{address} must be an IP address and a port")
+            tx.update(schema.peers, {"node_id": peer.node_id}, address=split_address(address))
+        elif peer.address is None:
+            raise BadInput(f"{name} has never been heard on a link; say where it is with --address")
+        announced = [
+            window.radio.rate_bps for window in schedules.windows_of(member, now, now + DAY)
+        ]
+        rate_bps = rate_bps or next(iter(announced), _CAUTIOUS_RATE)
+        if member.held_version == newest:
+            return None
+        tx.update(schema.members, {"peer_id": peer.node_id}, push_rate=rate_bps)
+    return int(newest)
+
+
+def _history(member: Row) -> list[Push]:
+    return [Push(*fields) for fields in member.pushes]

@@ -1,0 +1,75 @@
+"""When a round closes, and how much each agent weighs in it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median_low
+
+from edge_agent.hub import schedules
+from edge_agent.hub.intake import BUFFERED
+from edge_agent.settings import Aggregation
+from scheduler.clock import Instant
+from store import schema
+from store.transaction import Row, Transaction
+
+HALF_LIFE_CYCLES = 3.0
+OLDEST_CYCLES = 10.0
+_MOST_WEIGHT = 3  # times the median agent's
+_ABSENCES_FORGIVEN = 3
+
+
+@dataclass(frozen=True)
+class Round:
+    """`closes_at` is infinite while the buffer is empty."""
+
+    updates: Sequence[Row]
+    active: Sequence[Row]
+    closes_at: float
+    waits_for: str
+
+    def weights(self) -> dict[bytes, float]:
+        """Each active agent's share of the fleet, by its capped record count."""
+        claimed = {member.peer_id: member.records for member in self.active}
+        for update in self.updates:
+            claimed[update.peer_id] = max(update.records, claimed[update.peer_id] or 0)
+        usual = median_low(records for records in claimed.values() if records)
+        capped = {peer: min(n or usual, _MOST_WEIGHT * usual) for peer, n in claimed.items()}
+        total = sum(capped.values())
+        return {peer: records / total for peer, records in capped.items()}
+
+
+def current(tx: Transaction, settings: Aggregation, now: Instant) -> Round:
+    updates = tx.all(schema.updates, state=BUFFERED)
+    if not updates:
+        return Round((), (), math.inf, "waits for a first update")
+    contributors = {update.peer_id for update in updates}
+    active = _active(tx, settings, now, contributors)
+    missing = min(settings.buffer, len(active)) - len(contributors)
+    if missing <= 0:
+        return Round(updates, active, now.wall, "is full")
+
+    opened = now.wall - now.since(Instant(*updates[0].received))
+    deadline = opened + settings.max_wait
+    absent = (member for member in active if member.peer_id not in contributors)
+    last_chance = max(schedules.next_chance(member, opened, deadline) for member in absent)
+    return Round(updates, active, last_chance, f"waits for {missing} more of {len(active)} agents")
+
+
+def freshness(cycles: float) -> float:
+    return float(0.5 ** (cycles / HALF_LIFE_CYCLES))
+
+
+def _active(
+    tx: Transaction, settings: Aggregation, now: Instant, contributors: set[bytes]
+) -> list[Row]:
+    """Agents that have budget left and have reported lately, by the fleet's own rhythm."""
+    revoked = {peer.node_id for peer in tx.all(schema.peers, revoked=True)}
+    members = [member for member in tx.all(schema.members) if member.peer_id not in revoked]
+    gaps = [member.usual_gap for member in members if member.usual_gap is not None]
+    patience = _ABSENCES_FORGIVEN * max(settings.max_wait, median_low(gaps or [0.0]))
+    return [
+        member
+        for member in members
+        if member.peer_id in contributors
+        or (member.runs_left != 0 and now.since(Instant(*member.last_reported)) < patience)
+    ]

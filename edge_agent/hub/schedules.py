@@ -1,0 +1,49 @@
+"""What the hub knows of its agents' windows and silences."""
+
+from collections.abc import Sequence
+
+from edge_agent.node.messages import Period, Schedule
+from scheduler.spans import Span, union, without
+from scheduler.windows import Always, Once, Radio, Repeating, Window, timeline
+from store import schema
+from store.transaction import Row, Transaction
+
+
+def take_schedule(tx: Transaction, peer: Row, schedule: Schedule) -> None:
+    known = tx.get(schema.members, peer_id=peer.node_id).schedule
+    if known is None or schedule.serial > known[0]:
+        tx.update(schema.members, {"peer_id": peer.node_id}, schedule=schedule)
+
+
+def windows_of(member: Row, start: float, end: float) -> list[Window]:
+    openings = member.schedule[1] if member.schedule else []
+    sources = [(n, _rule(period), Radio(*radio)) for n, (period, *radio) in enumerate(openings)]
+    return timeline(sources, start, end)
+
+
+def silences_of(member: Row, start: float, end: float) -> list[Span]:
+    periods = member.schedule[2] if member.schedule else []
+    return union(span for period in periods for span in _rule(period).spans(start, end))
+
+
+def next_chance(member: Row, start: float, deadline: float) -> float:
+    """Until when an update from this agent is worth waiting for."""
+    if member.schedule is None:
+        return deadline
+    silences = silences_of(member, start, deadline)
+    windows = windows_of(member, start, deadline)
+    spans = [span for window in windows for span in without((window.start, window.end), silences)]
+    # A window that was already open may have been used already, so the one after it counts too.
+    awaited = spans[:2] if spans and spans[0][0] == start else spans[:1]
+    return awaited[-1][1] if awaited else start
+
+
+def _rule(fields: Sequence[float | None]) -> Always | Once | Repeating:
+    start, length, every = Period(*fields)
+    if start is None or length is None:
+        return Always()
+    return (
+        Once(start, start + length)
+        if every is None
+        else Repeating(start, min(length, every), every)
+    )

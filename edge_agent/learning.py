@@ -1,0 +1,62 @@
+"""What a worker needs of a model. The recipe provides it; a simulation may stand in for it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from edge_agent.codec.uplink import Floats
+from store.transaction import Row
+
+
+@dataclass(frozen=True)
+class Stock:
+    """A file of `size` records, of which those at `vacated` belong to it no longer."""
+
+    path: Path
+    form: Mapping[str, Any]
+    size: int
+    vacated: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, folder: Path, block: Row) -> "Stock":
+        return cls(
+            folder / block.file, block.form, block.records + len(block.vacated), block.vacated
+        )
+
+    @classmethod
+    def held_out(cls, folder: Path, holdout: Mapping[str, Any]) -> "Stock":
+        return cls(folder / holdout["file"], holdout["form"], holdout["records"])
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One score and one loss for each record. A higher score is better, whatever the measure."""
+
+    measure: str
+    scores: Floats
+    losses: Floats
+    finite_weights: bool
+
+    @property
+    def summary(self) -> float:
+        """The mean, as people read it: a loss is shown as a loss."""
+        return float((self.losses if self.measure == "loss" else self.scores).mean())
+
+
+class Descent(Protocol):
+    def step(self) -> None: ...
+
+    def change(self) -> Floats:
+        """How far the run has moved from its base version."""
+
+
+class Learner(Protocol):
+    def examine(self, stocks: Sequence[Stock]) -> object:
+        """Raise BadInput for whatever would stop a run, before the run is paid for."""
+
+    def descend(
+        self, run: Row, rates: Sequence[tuple[Stock, float]], base: Floats, progress: Floats
+    ) -> Descent: ...
+
+    def score(self, values: Floats, stocks: Sequence[Stock], most: int) -> Scores: ...

@@ -1,0 +1,87 @@
+"""Carrying bundles on removable media. Nothing is transmitted, so EMCON does not apply."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from edge_agent.errors import BadInput
+from edge_agent.node import mail
+from edge_agent.node.home import Home
+from edge_agent.node.mail import Desk
+from edge_agent.node.messages import Receipt
+from store import outbox, schema
+from store.files import SHARED, write_atomically
+from transport import bundle, courier
+from transport.errors import TransportError
+
+_RECEIPTS_REPEATED = 256
+
+
+@dataclass
+class Tally:
+    kinds: Counter[str] = field(default_factory=Counter)
+    seen_before: int = 0
+    faults: list[str] = field(default_factory=list)
+
+
+def export(home: Home, desk: Desk, media: Path) -> Tally:
+    """Copy what waits. It stays in the outbox until its receipt, so a stick may be lost."""
+    own_id, tally, written = home.identity.public.node_id, Tally(), set()
+
+    def write(recipient_id: bytes, name: str, kind: str, data: bytes) -> None:
+        path = courier.place(media, own_id, recipient_id, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, data, mode=SHARED, durable=home.durable)
+        written.add(path)
+        tally.kinds[kind] += 1
+
+    with home.read() as tx:
+        peers = tx.all(schema.peers, revoked=False)
+    media.mkdir(exist_ok=True)
+    for peer in peers:
+        with home.write() as tx:
+            desk.prepare(tx, peer)
+            rows = tx.all(schema.outbox, state=outbox.State.WAITING, peer_id=peer.node_id)
+            bundles = [(row, tx.blob(row.blob_id)) for row in rows]
+            received = tx.latest(schema.inbox, _RECEIPTS_REPEATED, peer_id=peer.node_id)
+        for row, data in bundles:
+            write(peer.node_id, f"{row.id:08}", row.kind, data)
+        if received:
+            receipt = Receipt([entry.bundle_id for entry in received])
+            write(peer.node_id, "receipt", "receipt", mail.seal(home, peer, receipt))
+    for path in set(courier.left_by(media, own_id)) - written:
+        path.unlink()
+    with home.write() as tx:
+        home.log(tx, "courier", f"wrote {tally.kinds.total()} bundles to {media}")
+    return tally
+
+
+def take_in(home: Home, desk: Desk, media: Path) -> Tally:
+    """Never writes to the media. A bad file is named, and the others are still read."""
+    if not media.is_dir():
+        raise BadInput(f"there is no folder {media}; is the stick mounted?")
+    tally = Tally()
+    for path in courier.addressed_to(media, home.identity.public.node_id):
+        try:
+            kind = _take_file(home, desk, path)
+        except (BadInput, TransportError, OSError) as fault:
+            tally.faults.append(f"{path.name}: {fault}")
+            continue
+        if kind:
+            tally.kinds[kind] += 1
+        else:
+            tally.seen_before += 1
+    with home.write() as tx:
+        home.log(tx, "courier", f"took in {tally.kinds.total()} bundles from {media}")
+    return tally
+
+
+def _take_file(home: Home, desk: Desk, path: Path) -> str:
+    if path.stat().st_size > bundle.MAX_BUNDLE_BYTES:
+        raise BadInput("it is too large to be a bundle")
+    data = path.read_bytes()
+    with home.write() as tx:
+        peer = mail.member(tx, bundle.addressing(data)[0])
+        if peer is None:
+            raise BadInput("its sender is not enrolled here, or was revoked")
+        return mail.take_in(home, tx, desk, peer, data, "courier")

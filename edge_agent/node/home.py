@@ -1,0 +1,126 @@
+"""A node's home folder, opened: its store, keys, settings and clock."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from edge_agent.errors import BadInput, Failure
+from edge_agent.node.clocks import Clock, system_clock
+from edge_agent.node.orders import OrderBook
+from edge_agent.node.paths import Paths
+from edge_agent.readers.settings import read_toml
+from edge_agent.settings import Settings, normalised, resolve
+from store import audit
+from store.database import PATIENCE_SECONDS, Database
+from store.files import write_atomically
+from store.transaction import Transaction
+from transport.identity import Identity
+
+
+class Home:
+    def __init__(
+        self,
+        folder: Path,
+        clock: Clock = system_clock,
+        random_bytes: Callable[[int], bytes] = os.urandom,
+        *,
+        durable: bool = True,
+        patience: float = PATIENCE_SECONDS,
+    ) -> None:
+        self.paths = Paths(folder)
+        self.clock = clock
+        self.random_bytes = random_bytes
+        self.durable = durable
+        self.orders = OrderBook(self.paths.emcon, clock, durable=durable)
+        self._patience = patience
+        self._settings: tuple[object, Settings] | None = None
+
+    @property
+    def exists(self) -> bool:
+        return self.paths.identity.exists() or self.paths.database.exists()
+
+    @contextmanager
+    def founding(self, role: str, name: str) -> Iterator[Transaction]:
+        """Make the folder, keys and store of a new node, and fill it in one transaction."""
+        if self.exists:
+            raise BadInput(f"{self.paths.folder} already holds a node; choose another --home")
+        self.paths.folder.mkdir(mode=0o711, parents=True, exist_ok=True)
+        for folder in self.paths.subfolders:
+            # Other programs read the deployed model, and nothing else.
+            folder.mkdir(0o755 if folder == self.paths.deployed.parent else 0o700, exist_ok=True)
+        self.orders.start()
+        self.make_keys()
+        self.database = Database.create(self.paths.database, durable=self.durable)
+        with self.write() as tx:
+            tx.set_fact("role", role)
+            tx.set_fact("name", name)
+            self.log(tx, "node", f"made {role} {name}, {self.identity.public.fingerprint}")
+            yield tx
+
+    def make_keys(self) -> None:
+        self.identity = Identity.generate(self.random_bytes)
+        write_atomically(self.paths.identity, self.identity.to_bytes(), durable=self.durable)
+
+    @cached_property
+    def identity(self) -> Identity:
+        return Identity.from_bytes(self.paths.identity.read_bytes())
+
+    @cached_property
+    def database(self) -> Database:
+        self.paths.require_node()
+        if not self.paths.database.exists():
+            raise Failure(
+                f"{self.paths.database} is missing. It held the privacy ledger, so no new one is "
+                "made in its place; put the file back"
+            )
+        return Database.open(self.paths.database, durable=self.durable, patience=self._patience)
+
+    def read(self) -> AbstractContextManager[Transaction]:
+        return self.database.read()
+
+    def write(self) -> AbstractContextManager[Transaction]:
+        return self.database.write()
+
+    def close(self) -> None:
+        if database := self.__dict__.pop("database", None):
+            database.close()
+
+    def log(self, tx: Transaction, event: str, message: str) -> None:
+        audit.record(tx, self.clock().wall, event, message)
+
+    def own_settings(self) -> dict[str, Any]:
+        return normalised(read_toml(self.paths.settings)) if self.paths.settings.exists() else {}
+
+    def save_settings(self, own: Mapping[str, Any]) -> None:
+        write_atomically(self.paths.settings, tomli_w.dumps(own).encode(), durable=self.durable)
+
+    def settings(self, tx: Transaction) -> Settings:
+        path, policy = self.paths.settings, tx.fact("policy")
+        sources = path.exists() and path.read_bytes(), policy
+        if self._settings is None or self._settings[0] != sources:
+            self._settings = sources, resolve(self.own_settings(), policy, str(path))
+        return self._settings[1]
+
+
+def is_hub(tx: Transaction) -> bool:
+    return bool(tx.fact("role") == "hub")
+
+
+def require_hub(tx: Transaction) -> None:
+    if not is_hub(tx):
+        raise BadInput("this command is for a hub, and this home is an agent's")
+
+
+def require_agent(tx: Transaction) -> None:
+    if is_hub(tx):
+        raise BadInput("this command is for an agent, and this home is a hub's")
+
+
+def require_fleet(tx: Transaction) -> None:
+    if tx.fact("layout") is None:
+        raise BadInput("this agent has no model yet; run `edge-agent join GRANT --recipe FILE`")

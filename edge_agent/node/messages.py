@@ -1,0 +1,129 @@
+"""What each kind of bundle holds. A body is the CBOR array of its fields, in this order."""
+
+from functools import cache
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+
+import cbor2
+from pydantic import Field, TypeAdapter, ValidationError
+
+from edge_agent.errors import BadInput
+from edge_agent.privacy.tiers import Tier
+
+SHORT_HASH_BYTES = 8
+
+Whole = Annotated[int, Field(ge=0, lt=2**53)]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+Positive = Annotated[Finite, Field(gt=0)]
+Body = TypeVar("Body")
+
+
+class Manifest(NamedTuple):
+    """The hub's word that `digest` is this version. `parent` begins its predecessor's digest."""
+
+    number: Whole
+    digest: bytes
+    parent: bytes
+    signature: bytes
+
+
+class Update(NamedTuple):
+    sequence: Whole
+    parent: bytes
+    base_version: Whole
+    base_digest: bytes
+    tier: Tier
+    epsilon: Finite
+    records: Whole
+    runs_left: Whole
+    step: Positive
+    payload: bytes
+
+
+class Outcome(NamedTuple):
+    """`detail` is the version that an update went into, or the reason why it went into none."""
+
+    sequence: Whole
+    state: Literal["counted", "refused", "expired", "forked"]
+    detail: Whole | str
+
+
+class Model(NamedTuple):
+    """A delta from version `start`, or a snapshot. The digest is recomputed, so it is not sent."""
+
+    number: Whole
+    parent: bytes
+    signature: bytes
+    start: Whole | None
+    payload: bytes
+    outcomes: list[Outcome]
+
+
+class Outcomes(NamedTuple):
+    outcomes: list[Outcome]
+
+
+class Report(NamedTuple):
+    """The version that an agent holds, sent when a model did not fit it."""
+
+    held: Manifest
+
+
+class Period(NamedTuple):
+    """A stretch of UTC seconds that may repeat. One with no start is always."""
+
+    start: Finite | None
+    length: Positive | None
+    every: Annotated[Finite, Field(ge=1)] | None
+
+
+class Opening(NamedTuple):
+    period: Period
+    rate_bps: Positive
+    round_trip: Positive | None
+    datagram_bytes: Whole | None
+    byte_allowance: Whole | None
+
+
+class Schedule(NamedTuple):
+    serial: Whole
+    windows: Annotated[list[Opening], Field(max_length=1000)]
+    silences: Annotated[list[Period], Field(max_length=1000)]
+
+
+class Receipt(NamedTuple):
+    """For a courier. On a link, receipts are part of the protocol."""
+
+    bundle_ids: list[bytes]
+
+
+Message = Update | Model | Outcomes | Report | Schedule | Receipt
+KINDS: dict[str, type[Message]] = {
+    kind.__name__.lower(): kind for kind in (Update, Model, Outcomes, Report, Schedule, Receipt)
+}
+
+
+def kind_of(message: Message) -> str:
+    return type(message).__name__.lower()
+
+
+def encode(body: tuple[Any, ...]) -> bytes:
+    return cbor2.dumps(body, canonical=True)
+
+
+def decode(shape: type[Body], data: bytes) -> Body:
+    try:
+        body: Body = _adapter(shape).validate_python(cbor2.loads(data))  # type: ignore[arg-type]
+    except (cbor2.CBORError, ValidationError, RecursionError):
+        raise BadInput(f"it is not a well-formed {shape.__name__.lower()}") from None
+    return body
+
+
+def decode_kind(kind: str, data: bytes) -> Message:
+    if kind not in KINDS:
+        raise BadInput(f"its kind, {kind!r}, is unknown to this version of edge-agent")
+    return decode(KINDS[kind], data)
+
+
+@cache
+def _adapter(shape: type) -> TypeAdapter[Any]:
+    return TypeAdapter(shape)

@@ -1,0 +1,172 @@
+"""A running node, with no sockets, sleeps or processes: the daemon and the simulator drive it.
+
+It never keeps a list of future jobs. Whenever anything changes, the clock included, it works out
+afresh from `now` what is open and what is due.
+"""
+
+import math
+from collections.abc import Callable
+
+from edge_agent.node import windows
+from edge_agent.node.gate import Gate
+from edge_agent.node.home import Home
+from edge_agent.node.orders import COUNTDOWN_SAVED_EVERY
+from edge_agent.node.post import StorePost
+from edge_agent.node.role import Call, Role
+from scheduler.clock import Instant
+from scheduler.emcon import Level, Mode, Orders
+from scheduler.units import HOUR
+from scheduler.windows import Radio, Window
+from store import schema
+from transport.link import Address, Contact, Link
+from transport.shelf import Shelf
+from transport.udp import is_literal
+
+_LONGEST_PLAN = 6 * HOUR
+_STEP_NOTICED = 0.5
+_LOOKUP_RETRY = 30.0
+# The rate is nominal: a hub with no windows of its own talks at its callers' rates.
+_ALWAYS = Window(-math.inf, math.inf, Radio(math.inf), 0, -math.inf)
+
+
+class Node:
+    def __init__(
+        self,
+        home: Home,
+        role: Role,
+        emit: Callable[[bytes, Address], None],
+        resolve: Callable[[str], str],
+    ) -> None:
+        self._home = home
+        self._role = role
+        self._resolve = resolve
+        self._gate = Gate(home, emit)
+        self._post = StorePost(home, role)
+        self._link = Link(
+            home.identity,
+            self._post,
+            Shelf(home.paths.incoming, durable=home.durable),
+            answers=lambda _: role.answers_calls,
+            random_bytes=home.random_bytes,
+        )
+        self._planned: Instant | None = None
+        self._replan_at = -math.inf
+        self._contacts: dict[bytes, tuple[Call, Contact]] = {}
+        self._hosts: dict[str, tuple[str | None, float]] = {}
+        self._forgotten: set[bytes] = set()
+        self.plans_made = 0
+        self.level: Level | None = None
+        self.work_at = math.inf
+
+    def notice_change(self) -> None:
+        self._replan_at = -math.inf
+
+    def receive(self, datagram: bytes, address: Address) -> None:
+        if any(contact.address == address for _, contact in self._contacts.values()):
+            self._gate.count_received(len(datagram))
+        self._link.receive(datagram, address, self._home.clock().uptime)
+
+    def advance(self) -> float:
+        """Do what is due, and return the uptime at which to be called again."""
+        now = self._home.clock()
+        stepped = self._planned is None or abs(now.step_since(self._planned)) > _STEP_NOTICED
+        if stepped or self._post.changed or now.uptime >= self._replan_at:
+            self._replan()
+            now = self._home.clock()
+        capped_until = self._gate.capped_until
+        wake = self._link.transmit(now.uptime, self._send)
+        if self._post.changed or self._gate.capped_until != capped_until:
+            self._replan_at = now.uptime
+        return min(self._replan_at, math.inf if wake is None else wake)
+
+    def stop(self) -> None:
+        self._gate.window = None
+        self._link.flush()
+
+    def _send(self, peer_id: bytes, datagram: bytes, address: Address) -> bool:
+        return self._gate.send(datagram, address, self._link.rate_bps(peer_id))
+
+    def _replan(self) -> None:
+        # Shut first: if the store or the settings cannot be read, the gate stays that way.
+        self._gate.window, self.work_at = None, math.inf
+        self._post.changed, self._replan_at = False, -math.inf
+        orders = self._home.orders.keep_time().orders
+        now = self._planned = orders.anchor
+        self.level = orders.level
+        horizon = now.wall + (COUNTDOWN_SAVED_EVERY if orders.in_force else _LONGEST_PLAN)
+        edges = [orders.next_change(horizon)]
+
+        with self._home.write() as tx:
+            known = windows.sources(tx)
+            always = self._role.answers_calls and not known
+            window = _ALWAYS if always else next(windows.usable(known, orders), None)
+            if window and window.start > now.wall:
+                edges.append(window.start)
+                window = None
+            calls: dict[bytes, Call] = {}
+            if window and now.uptime < self._gate.capped_until and self.level.mode != Mode.OPEN:
+                edges.append(now.wall + self._gate.capped_until - now.uptime)
+            elif window and self.level.mode != Mode.SILENT:
+                calls, ask_at = self._role.calls(tx, orders, window, self._link)
+                edges += [ask_at, window.end]
+            work_at = self._role.work_at(tx, orders)
+            revoked = {peer.node_id for peer in tx.all(schema.peers, revoked=True)}
+
+        for peer_id in revoked - self._forgotten:
+            self._link.forget(peer_id)
+        self._forgotten = revoked
+        self._gate.window = window
+        self._make_calls(calls, orders, edges)
+        self.plans_made += 1
+        self.work_at = now.uptime + work_at - now.wall
+        self._replan_at = now.uptime + max(min(edges) - now.wall, 1e-3)
+
+    def _make_calls(self, calls: dict[bytes, Call], orders: Orders, edges: list[float]) -> None:
+        now, contacts = orders.anchor, {}
+        for peer_id, call in calls.items():
+            host = self._look_up(call, now)
+            if host is None:
+                edges.append(now.wall + _LOOKUP_RETRY)
+                continue
+            contact = self._contact(call, host, now)
+            before = self._contacts.get(peer_id)
+            # Kept as it was, so that the link sees one unbroken contact.
+            if before and before[0] == call and _same_end(before[1].ends_at, contact.ends_at):
+                contact = before[1]
+            self._link.open(peer_id, contact, now.uptime)
+            contacts[peer_id] = call, contact
+        for peer_id in self._contacts.keys() - contacts.keys():
+            self._link.close(peer_id)
+        self._contacts = contacts
+        for peer_id in sorted(self._link.in_contact()):
+            self._link.wake(peer_id)
+
+    def _contact(self, call: Call, host: str, now: Instant) -> Contact:
+        radio = call.radio
+        allowances = [radio.byte_allowance, self._gate.allowance_left()]
+        return Contact(
+            (host, call.address[1]),
+            radio.rate_bps,
+            now.uptime + call.until - now.wall,
+            radio.round_trip,
+            radio.datagram_bytes,
+            call.one_way_loss,
+            min((max(0, each) for each in allowances if each is not None), default=None),
+        )
+
+    def _look_up(self, call: Call, now: Instant) -> str | None:
+        name = call.address[0]
+        if is_literal(name):
+            return name
+        if name == "localhost":
+            return "127.0.0.1"
+        host, ask_at = self._hosts.get(name, (None, -math.inf))
+        if now.uptime >= ask_at:
+            found = self._gate.look_up(name, self._resolve, call.radio.rate_bps)
+            host = found or host
+            self._hosts[name] = host, now.uptime + (HOUR if found else _LOOKUP_RETRY / 2)
+        return host
+
+
+def _same_end(one: float, other: float) -> bool:
+    return one == other or abs(one - other) < _STEP_NOTICED

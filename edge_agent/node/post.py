@@ -1,0 +1,84 @@
+"""The store, as the link sees it."""
+
+from edge_agent.errors import BadInput
+from edge_agent.node import mail
+from edge_agent.node.home import Home
+from edge_agent.node.role import Role
+from store import outbox, schema
+from transport.errors import TransportError
+from transport.identity import PublicIdentity
+from transport.link import Address, Waiting
+
+
+class StorePost:
+    """`changed` is set whenever something happens that could alter the node's plans."""
+
+    def __init__(self, home: Home, role: Role) -> None:
+        self._home = home
+        self._role = role
+        self.changed = False
+
+    def peer(self, node_id: bytes) -> PublicIdentity | None:
+        with self._home.read() as tx:
+            peer = mail.member(tx, node_id)
+        return peer and mail.identity_of(peer)
+
+    def next_bundle(self, peer_id: bytes) -> Waiting | None:
+        level = self._home.orders.read().orders.level
+        with self._home.write() as tx:
+            if (peer := mail.member(tx, peer_id)) is None:
+                return None
+            self._role.prepare(tx, peer)
+            for row in outbox.pending(tx, peer_id=peer_id):
+                if row.state == outbox.State.WAITING and level.allows(row.kind):
+                    return Waiting(row.bundle_id, row.bytes)
+        return None
+
+    def read(self, bundle_id: bytes, offset: int, length: int) -> bytes:
+        with self._home.read() as tx:
+            row = tx.find(schema.outbox, bundle_id=bundle_id, state=outbox.State.WAITING)
+            return tx.blob(row.blob_id, min(offset, row.bytes), length) if row else b""
+
+    def began(self, peer_id: bytes, bundle_id: bytes) -> None:
+        with self._home.write() as tx:
+            tx.update(schema.outbox, {"bundle_id": bundle_id, "begun": False}, begun=True)
+
+    def acknowledged(self, peer_id: bytes, bundle_id: bytes) -> None:
+        with self._home.write() as tx:
+            self.changed |= mail.acknowledge(self._home, tx, self._role, peer_id, bundle_id)
+
+    def pushed(self, peer_id: bytes, bundle_id: bytes) -> None:
+        with self._home.write() as tx:
+            self._role.pushed(tx, tx.get(schema.outbox, bundle_id=bundle_id))
+        self.changed = True
+
+    def has_received(self, peer_id: bytes, bundle_id: bytes) -> bool:
+        with self._home.read() as tx:
+            return mail.has_received(tx, peer_id, bundle_id)
+
+    def deliver(self, peer_id: bytes, bundle_id: bytes, data: bytes) -> None:
+        with self._home.write() as tx:
+            if (peer := mail.member(tx, peer_id)) is None:
+                raise TransportError("the sender was revoked during the transfer")
+            try:
+                mail.take_in(self._home, tx, self._role, peer, data, "link")
+            except (BadInput, TransportError) as fault:
+                # The same bytes would fail again, so the sender gets its receipt and moves on.
+                mail.note_arrival(self._home, tx, peer, data, "refused", "link")
+                self._home.log(tx, "refused", f"a bundle from {peer.name}: {fault}")
+        self.changed = True
+
+    def heard(self, peer_id: bytes, address: Address) -> None:
+        with self._home.write() as tx:
+            now = self._home.clock().wall
+            tx.update(schema.peers, {"node_id": peer_id}, address=address, last_contact_at=now)
+        self.changed = True
+
+    def load_state(self, peer_id: bytes) -> bytes | None:
+        with self._home.read() as tx:
+            state: bytes | None = tx.get(schema.peers, node_id=peer_id).link_state
+        return state
+
+    def save_state(self, peer_id: bytes, state: bytes) -> None:
+        with self._home.write() as tx:
+            tx.update(schema.peers, {"node_id": peer_id}, link_state=state)

@@ -1,0 +1,66 @@
+"""Signed model versions in the store."""
+
+import cbor2
+
+from edge_agent.codec import tensors
+from edge_agent.codec.lattice import Point
+from edge_agent.codec.layout import Layout
+from edge_agent.errors import Failure
+from edge_agent.node.messages import Manifest
+from store import schema
+from store.transaction import Row, Transaction
+from transport.identity import Identity, PublicIdentity
+
+_CONTEXT = b"model"
+
+
+def layout_of(tx: Transaction) -> Layout:
+    return Layout.from_wire(tx.fact("layout"))
+
+
+def frozen_of(tx: Transaction) -> bytes:
+    frozen = tx.blob(tx.fact("frozen_id"))
+    if tensors.frozen_digest(frozen) != layout_of(tx).frozen_digest:
+        raise Failure("the model's frozen weights are damaged; join again with a new grant")
+    return frozen
+
+
+def set_model(tx: Transaction, layout: Layout, frozen: bytes) -> None:
+    tx.drop_blob(tx.fact("frozen_id"))
+    tx.set_fact("frozen_id", tx.add_blob(frozen))
+    tx.set_fact("layout", layout.to_wire())
+
+
+def sign(hub: Identity, number: int, point: Point, parent: bytes) -> Manifest:
+    digest = point.digest()
+    return Manifest(
+        number, digest, parent, hub.sign(_CONTEXT, cbor2.dumps([number, digest, parent]))
+    )
+
+
+def verify(hub: PublicIdentity, manifest: Manifest) -> None:
+    hub.verify(_CONTEXT, cbor2.dumps(list(manifest[:3])), manifest.signature)
+
+
+def manifest_of(version: Row) -> Manifest:
+    return Manifest(version.number, version.digest, version.parent, version.signature)
+
+
+def save(tx: Transaction, at: float, manifest: Manifest, point: Point, **columns: object) -> None:
+    weights_id = tx.add_blob(point.snapshot())
+    tx.insert(
+        schema.versions, **manifest._asdict(), created_at=at, weights_id=weights_id, **columns
+    )
+
+
+def load(tx: Transaction, version: Row) -> Point:
+    """Checked against the signed digest, so that a rotten disk cannot pass for a model."""
+    point = Point.from_snapshot(layout_of(tx), tx.blob(version.weights_id))
+    if point.digest() != version.digest:
+        raise Failure(f"version {version.number} in the store is damaged")
+    return point
+
+
+def export(tx: Transaction, version: Row) -> bytes:
+    point = load(tx, version)
+    return tensors.safetensors_file(point.layout, point.weights(), frozen_of(tx), version.number)

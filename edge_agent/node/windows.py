@@ -1,0 +1,101 @@
+"""This node's windows, as stored, and the part of them that EMCON leaves usable."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, replace
+from functools import lru_cache
+
+from scheduler.emcon import Orders
+from scheduler.passes import Passes, Site
+from scheduler.spans import union, without
+from scheduler.units import DAY, HOUR
+from scheduler.windows import Radio, Rule, Window, rule_from_json, rule_to_json, timeline
+from store import schema
+from store.transaction import Transaction
+from transport.contact import Contact
+from transport.udp import split_address
+
+Source = tuple[int, Rule, Radio]
+
+# Looking ahead goes by growing stretches, since most questions end at the first window.
+_HORIZONS = (DAY, 4 * DAY, 32 * DAY)
+
+_parse_rule = lru_cache(maxsize=4096)(rule_from_json)
+
+
+def sources(tx: Transaction) -> list[Source]:
+    return [(row.id, _parse_rule(row.rule), Radio(*row.radio)) for row in tx.all(schema.windows)]
+
+
+def add(tx: Transaction, windows: Sequence[tuple[Rule, Radio]]) -> list[int]:
+    """The ids of those that were not there already."""
+    for radio in {radio for _, radio in windows}:
+        # Refused now, rather than by the daemon when the window opens.
+        Contact(None, radio.rate_bps, 0.0, radio.round_trip, radio.datagram_bytes)
+        if radio.hub is not None:
+            split_address(radio.hub)
+    present = {(row.rule, Radio(*row.radio)) for row in tx.all(schema.windows)}
+    wanted = dict.fromkeys((rule_to_json(rule), radio) for rule, radio in windows)
+    return [
+        tx.insert(schema.windows, rule=rule, radio=astuple(radio))
+        for rule, radio in wanted
+        if (rule, radio) not in present
+    ]
+
+
+def move(tx: Transaction, site: Site) -> int:
+    """Returns how many rules follow the platform."""
+    passes = [(n, rule) for n, rule, _ in sources(tx) if isinstance(rule, Passes)]
+    for source, rule in passes:
+        tx.update(schema.windows, {"id": source}, rule=rule_to_json(rule.moved(site)))
+    return len(passes)
+
+
+def upcoming(known: Sequence[Source], wall: float) -> Iterator[Window]:
+    """Windows from now on. The present one is cut to begin now, and may never end."""
+    start = wall
+    for horizon in _HORIZONS if known else ():
+        end = wall + horizon
+        found = timeline(known, start, end)
+        # A window cut by the horizon is left for the next stretch to find whole.
+        cut = found.pop() if found and found[-1].end == end else None
+        yield from found
+        start = cut.start if cut else end
+        if cut and horizon == _HORIZONS[-1]:
+            yield replace(cut, end=math.inf)
+
+
+def usable(known: Sequence[Source], orders: Orders) -> Iterator[Window]:
+    """Coming windows with ordered silences cut out."""
+    wall = orders.anchor.wall
+    silences = union(orders.silences(wall + _HORIZONS[-1]))
+    if silences[:1] == [(wall, math.inf)]:
+        return
+    for window in upcoming(known, wall):
+        for start, end in without((window.start, window.end), silences):
+            yield replace(window, start=start, end=end)
+
+
+def capacity(window: Window, orders: Orders) -> float:
+    """Bytes that may go on the air in a window, under the caps now in force."""
+    level, radio, seconds = orders.level, window.radio, window.end - window.start
+    seconds = min(seconds, DAY)
+    hours = math.ceil(seconds / HOUR)
+    limits = [radio.rate_bps / 8 * seconds, radio.byte_allowance]
+    limits.append(level.bytes_per_hour and level.bytes_per_hour * hours)
+    limits.append(level.seconds_per_hour and level.seconds_per_hour * hours * radio.rate_bps / 8)
+    return min(limit for limit in limits if limit is not None)
+
+
+def usual_gap(known: Sequence[Source], wall: float, days: float) -> float | None:
+    """The mean time from one window's opening to the next one's, where there are two to go by."""
+    coming = upcoming(known, wall)
+    first, starts = next(coming, None), []
+    if first is None or first.end > wall + days * DAY:
+        return first.start - wall if first else None
+    for window in coming:
+        starts.append(window.start)
+        if window.start > wall + days * DAY / 2:
+            break
+    opened = first.opened if math.isfinite(first.opened) else first.start
+    return (starts[-1] - opened) / len(starts) if starts else None

@@ -1,0 +1,81 @@
+"""The noise and sampling rates with which every block in a run spends one run's allowance."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from edge_agent.privacy.budget import REPORTED_ORDERS
+
+_HALVINGS = 22
+_LOWEST_RATE = 1e-9
+_NOISE_RANGE = (0.3, 1e6)
+
+
+@dataclass(frozen=True)
+class Share:
+    """Records that may each spend `allowance` at `order`."""
+
+    records: int
+    order: int
+    allowance: float
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """One sampling rate for each share, and what a run at that rate costs at each order."""
+
+    noise_multiplier: float
+    sample_rates: Sequence[float]
+    costs: Sequence[Sequence[float]]
+
+
+def calibrate(shares: Sequence[Share], batch: int, steps: int) -> Calibration:
+    """The least noise at which the shares together can fill the expected batch."""
+
+    def rates(noise: float) -> list[float]:
+        return [_highest_rate(noise, steps, share.order, share.allowance) for share in shares]
+
+    def fills_batch(noise: float) -> bool:
+        return sum(s.records * rate for s, rate in zip(shares, rates(noise), strict=True)) >= batch
+
+    if batch >= sum(share.records for share in shares):
+        noise = max(math.sqrt(steps * s.order / (2 * s.allowance)) for s in shares) * (1 + 1e-9)
+    else:
+        noise = _boundary(fills_batch, good=_NOISE_RANGE[1], bad=_NOISE_RANGE[0], halvings=14)
+    chosen = rates(noise)
+    return Calibration(noise, chosen, [cost(rate, noise, steps) for rate in chosen])
+
+
+@lru_cache(maxsize=4096)
+def cost(sample_rate: float, noise_multiplier: float, steps: int) -> tuple[float, ...]:
+    """A run's Rényi divergence at each reported order."""
+    return tuple(_divergences(sample_rate, noise_multiplier, steps, REPORTED_ORDERS))
+
+
+@lru_cache(maxsize=4096)
+def _highest_rate(noise: float, steps: int, order: int, allowance: float) -> float:
+    def affordable(rate: float) -> bool:
+        return _divergences(rate, noise, steps, [order])[0] <= allowance
+
+    if affordable(1.0):
+        return 1.0
+    if not affordable(_LOWEST_RATE):
+        return 0.0
+    return _boundary(affordable, good=_LOWEST_RATE, bad=1.0, halvings=_HALVINGS)
+
+
+def _boundary(holds: Callable[[float], bool], *, good: float, bad: float, halvings: int) -> float:
+    """Bisect on a log scale. Unlike a root finder's, the answer is always on the good side."""
+    for _ in range(halvings):
+        middle = math.sqrt(good * bad)
+        good, bad = (middle, bad) if holds(middle) else (good, middle)
+    return good
+
+
+def _divergences(rate: float, noise: float, steps: int, orders: Sequence[float]) -> list[float]:
+    # Opacus takes seconds to import, and a run that reuses the last calibration does without.
+    from opacus.accountants.analysis.rdp import compute_rdp
+
+    found = compute_rdp(q=rate, noise_multiplier=noise, steps=steps, orders=list(orders))
+    return [max(0.0, float(amount)) for amount in found]

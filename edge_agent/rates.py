@@ -1,0 +1,50 @@
+"""Learning rates and lattice steps from public quantities: tuning on records spends privacy."""
+
+import math
+
+from edge_agent.settings import Settings, Training
+
+# How much noise a record's whole life may put on each weight, times the fourth root of their count.
+_LIFETIME_NOISE = 1.2
+_FEWEST_RUNS = 10
+# With plenty of records the noise stops setting the limit, and plain stability does.
+_LONGEST_STEP = 3.0
+_LONGEST_RUN = 12.0
+_USUAL_NOISE_MULTIPLIER = 2.0
+
+
+def planned_noise(settings: Settings, parameters: int) -> float:
+    """The standard deviation that one run is expected to add to each weight."""
+    training = settings.training
+    if training.learning_rate is not None:
+        unit = _noise_at_unit_rate(training, _USUAL_NOISE_MULTIPLIER, training.batch_size)
+        return training.learning_rate * unit
+    runs = max(_FEWEST_RUNS, settings.privacy.runs_per_record)
+    return _LIFETIME_NOISE / math.sqrt(runs * math.sqrt(parameters))
+
+
+def learning_rate(
+    settings: Settings, parameters: int, noise_multiplier: float, batch: float
+) -> float:
+    training = settings.training
+    if training.learning_rate is not None:
+        return training.learning_rate
+    unit = _noise_at_unit_rate(training, noise_multiplier, batch)
+    return min(planned_noise(settings, parameters) / unit, _highest_rate(training))
+
+
+def longest_update(settings: Settings, parameters: int) -> float:
+    """A norm well past any that these settings produce."""
+    training = settings.training
+    travel = (
+        (training.learning_rate or _highest_rate(training)) * training.clip_norm * training.steps
+    )
+    return 4 * (travel + planned_noise(settings, parameters) * math.sqrt(parameters))
+
+
+def _noise_at_unit_rate(training: Training, noise_multiplier: float, batch: float) -> float:
+    return noise_multiplier * training.clip_norm * math.sqrt(training.steps) / batch
+
+
+def _highest_rate(training: Training) -> float:
+    return min(_LONGEST_STEP, _LONGEST_RUN / training.steps) / training.clip_norm

@@ -1,0 +1,197 @@
+"""Every setting, with its default. The fleet's sections reach agents in the grant."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+)
+
+from edge_agent.errors import BadInput
+from edge_agent.privacy.tiers import DEFAULT_CEILINGS, Tier, parse_tier
+from scheduler.units import DAY, HOUR, format_duration, parse_duration, parse_rate, parse_size
+from transport.udp import split_address
+
+FLEET_SECTIONS = ("privacy", "training", "codec")
+HUB_SECTIONS = ("aggregation", "push")
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def _spelled(parse: Any) -> BeforeValidator:
+    return BeforeValidator(lambda value: parse(value) if isinstance(value, str) else value)
+
+
+def _address(text: str) -> str:
+    split_address(text)
+    return text
+
+
+def _word(text: str) -> str:
+    return text.strip().lower()
+
+
+def _duration_text(seconds: float) -> str:
+    short = format_duration(seconds)
+    return short if parse_duration(short) == seconds else f"{seconds}s"
+
+
+# A bare number is refused by the parser, since it could be seconds or hours.
+Duration = Annotated[
+    float,
+    BeforeValidator(lambda value: parse_duration(str(value))),
+    PlainSerializer(_duration_text),
+]
+Size = Annotated[int, _spelled(parse_size), Field(gt=0)]
+Rate = Annotated[float, _spelled(parse_rate), Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+Count = Annotated[int, Field(gt=0, le=10**9)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+HostAndPort = Annotated[str, AfterValidator(_address)]
+Word = _spelled(_word)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class Privacy(Section):
+    runs_per_record: Count = 60
+    delta: Annotated[float, Field(ge=1e-12, le=1e-2)] = 1e-5
+    ceilings: dict[
+        Annotated[Tier, _spelled(parse_tier)], Annotated[float, Field(ge=0.1, le=100)]
+    ] = DEFAULT_CEILINGS
+
+    def ceiling(self, tier: Tier) -> float:
+        """No tier is looser than the one below it, whatever was set."""
+        ceilings = DEFAULT_CEILINGS | self.ceilings
+        return min(value for other, value in ceilings.items() if other.rank <= tier.rank)
+
+
+class Training(Section):
+    batch_size: Count = 256
+    steps: Count = 12
+    min_interval: Duration = 6 * HOUR
+    learning_rate: Positive | None = None
+    clip_norm: Positive = 1.0
+    proximal_mu: Annotated[float, Field(ge=0)] = 0.001
+    on_new_model: Annotated[Literal["finish", "restart"], Word] = "finish"
+
+
+class Codec(Section):
+    uplink_step: Annotated[float, Field(ge=0.01, le=16)] = 3.0
+    downlink_step: Annotated[float, Field(ge=0.01, le=16)] = 1.0
+
+
+class Aggregation(Section):
+    rule: Annotated[Literal["mean"], Word] = "mean"
+    buffer: Count = 5
+    max_wait: Duration = 12 * HOUR
+    momentum: Share = 0.6
+    look_ahead: Annotated[float, Field(ge=0, le=4)] = 1.0
+    secure: Literal[False] = False
+
+
+class Push(Section):
+    loss: Annotated[float, Field(ge=0, le=0.8)] = 0.35
+    bytes_per_day: Annotated[int, _spelled(parse_size), Field(ge=0)] = 1_000_000
+
+
+class Link(Section):
+    listen: HostAndPort | None = None
+    hub: HostAndPort | None = None
+
+
+class Deploy(Section):
+    automatic: bool = True
+    tolerance: Annotated[float, Field(ge=0)] = 0.1
+    command: str | None = None
+
+
+class Emcon(Section):
+    command: str | None = None
+
+
+class Resources(Section):
+    threads: Annotated[int, Field(gt=0, le=1024)] | None = None
+    memory: Annotated[Size, Field(ge=400_000_000)] | None = None
+    veto_command: str | None = None
+    veto_retry: Annotated[Duration, Field(ge=1, le=DAY)] = 300.0
+
+
+class Settings(Section):
+    privacy: Privacy = Field(default_factory=Privacy)
+    training: Training = Field(default_factory=Training)
+    codec: Codec = Field(default_factory=Codec)
+    aggregation: Aggregation = Field(default_factory=Aggregation)
+    push: Push = Field(default_factory=Push)
+    link: Link = Field(default_factory=Link)
+    deploy: Deploy = Field(default_factory=Deploy)
+    emcon: Emcon = Field(default_factory=Emcon)
+    resources: Resources = Field(default_factory=Resources)
+
+    def for_fleet(self) -> dict[str, Any]:
+        """What a hub tells its agents, with every default spelled out."""
+        policy = self.model_dump(mode="json", include=set(FLEET_SECTIONS))
+        policy["privacy"]["ceilings"] = {tier.value: self.privacy.ceiling(tier) for tier in Tier}
+        return policy
+
+
+def resolve(own: Mapping[str, Any], fleet: Mapping[str, Any] | None, source: str) -> Settings:
+    """A node's own settings over its fleet's, except that privacy takes the stricter of each."""
+    settings = validated(Settings, own, source)
+    if fleet is None:
+        return settings
+    chosen = settings.model_dump(mode="json", exclude_unset=True)
+    merged = chosen | {name: {**fleet[name], **chosen.get(name, {})} for name in FLEET_SECTIONS}
+    privacy, granted = merged["privacy"], fleet["privacy"]
+    privacy["delta"] = min(privacy["delta"], granted["delta"])
+    privacy["ceilings"] = {
+        tier: min(ceiling, privacy["ceilings"].get(tier, ceiling))
+        for tier, ceiling in granted["ceilings"].items()
+    }
+    return validated(Settings, merged, source)
+
+
+def normalised(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys as the docs spell them, whatever their case and whether with dashes or spaces."""
+    plain: dict[str, Any] = {}
+    for key, value in tree.items():
+        name = re.sub(r"[\s-]", "_", key.strip().lower())
+        if name in plain:
+            raise BadInput(f"the setting {name} is given twice")
+        plain[name] = normalised(value) if isinstance(value, dict) else value
+    return plain
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= (
+            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
+
+
+def validated(model: type[Model], values: Mapping[str, Any], source: str) -> Model:
+    """Check values from a file, and name the first key that is wrong."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+    key = ".".join(str(part) for part in fault["loc"] if part != "[key]")
+    if fault["type"] != "extra_forbidden":
+        cause = fault["msg"].removeprefix("Value error, ")
+        raise BadInput(f"{source}: {key + ': ' if key else ''}{cause}")
+    tree = model.model_construct().model_dump()
+    nearest = difflib.get_close_matches(key, [*tree, *flatten(tree)], n=1)
+    hint = f"; did you mean {nearest[0]}?" if nearest else ""
+    raise BadInput(f"{source}: unknown key {key}{hint}")

@@ -1,0 +1,51 @@
+"""DP-SGD. Records reach the weights here and nowhere else, clipped and under noise."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from torch import nn
+
+from edge_agent.codec.uplink import Floats
+from edge_agent.privacy.randomness import Randomness
+from edge_agent.training import weights
+from edge_agent.training.clipping import Clipper
+from edge_agent.training.feeding import Batch
+from store.transaction import Row
+
+
+class PrivateDescent:
+    def __init__(
+        self,
+        model: nn.Module,
+        clipper: Clipper,
+        sample: Callable[[], Iterable[Batch]],
+        randomness: Randomness,
+        run: Row,
+        base: Floats,
+        progress: Floats,
+    ) -> None:
+        self._parameters = list(weights.trainable(model).values())
+        self._clipper = clipper
+        self._sample = sample
+        self._randomness = randomness
+        self._run = run
+        device = self._parameters[0].device
+        self._base = torch.from_numpy(base).to(device)
+        self._change = torch.from_numpy(np.array(progress)).to(device)
+
+    def step(self) -> None:
+        run = self._run
+        weights.load_weights(self._parameters, self._base + self._change)
+        total = self._randomness.normal(len(self._change)).to(self._change.device)
+        total.mul_(run.noise_multiplier * run.clip_norm)
+        for inputs, targets in self._sample():
+            total.add_(self._clipper.clipped_sum(inputs, targets, run.clip_norm))
+        # The divisor is the public expected size. The real size would give a record away.
+        self._change.add_(total, alpha=-run.learning_rate / run.expected_batch)
+        # FedProx, after the noise. Solved for the new weights, it is stable at any μ.
+        self._change.div_(1 + run.learning_rate * run.proximal_mu)
+
+    def change(self) -> Floats:
+        change: Floats = self._change.cpu().numpy()
+        return change

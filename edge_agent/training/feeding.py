@@ -1,0 +1,150 @@
+"""From stored records to the tensors that the model takes, one record at a time in effect."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from edge_agent.errors import BadInput
+from edge_agent.training.forms import Form
+from edge_agent.training.recipe import Recipe
+
+Batch = tuple[Tensor, Tensor]
+
+_LUMINANCE = (0.299, 0.587, 0.114)
+
+
+@dataclass(frozen=True)
+class Feeder:
+    """Files don't say whether whole numbers are tokens or amounts, so `fit` asks the model."""
+
+    recipe: Recipe
+    form: Form
+    device: torch.device
+    float_type: torch.dtype
+    whole_inputs: bool
+    whole_targets: bool
+    channels: int
+    shape: tuple[int, ...] | None = None
+
+    @classmethod
+    def fit(
+        cls, recipe: Recipe, model: nn.Module, form: Form, inputs: Any, targets: NDArray[Any]
+    ) -> "Feeder":
+        """`inputs` and `targets` hold one record."""
+        weight = next(each for each in model.parameters() if each.is_floating_point())
+        channels = (len(inputs[0]), 4 - len(inputs[0])) if form.encoding == "image" else (0,)
+        faults = []
+        for count, whole_inputs, whole_targets in product(channels, (False, True), (False, True)):
+            if whole_targets and targets.dtype.kind != "i":
+                continue
+            feeder = cls(
+                recipe, form, weight.device, weight.dtype, whole_inputs, whole_targets, count
+            )
+            try:
+                with evaluating(model), torch.enable_grad():
+                    return feeder._tried(model, inputs, targets)
+            except BadInput as fault:
+                faults.append((whole_inputs, not whole_targets, fault))
+        raise min(faults, key=lambda each: each[:2])[2]
+
+    def batch(self, inputs: Any, targets: NDArray[Any]) -> Batch:
+        """A record that cannot be prepared is left out, so that it cannot stop a run."""
+        if self.form.encoding == "array" and self.recipe.prepare is None:
+            return self._cast(torch.from_numpy(inputs)), self.targets(targets)
+        prepared = {}
+        for index, values in enumerate(inputs):
+            try:
+                prepared[index] = self.prepared(values)
+            except Exception:
+                continue
+        kept = [index for index, record in prepared.items() if record.shape == self.shape]
+        stacked = (
+            torch.stack([prepared[i] for i in kept]) if kept else torch.empty(0, *self.shape or ())
+        )
+        return self._cast(stacked), self.targets(targets[kept])
+
+    def prepared(self, values: NDArray[Any]) -> Tensor:
+        record = torch.from_numpy(np.asarray(values))
+        if self.form.encoding == "image":
+            record = record / 255
+            if len(record) == 3 and self.channels == 1:
+                record = torch.tensordot(torch.tensor(_LUMINANCE), record, dims=1)[None]
+            record = record.expand(self.channels, -1, -1).contiguous()
+        return torch.as_tensor(self.recipe.prepare(record)) if self.recipe.prepare else record
+
+    def targets(self, targets: NDArray[Any]) -> Tensor:
+        then, now = self.form.classes, self.recipe.classes
+        if then and now and list(then) != now and targets.size == len(targets):
+            if gone := sorted(set(then) - set(now)):
+                raise BadInput(
+                    f"stored records may have the label {gone[0]!r}, which CLASSES lacks"
+                )
+            targets = np.array([now.index(name) for name in then])[targets]
+        wanted = torch.int64 if self.whole_targets else self.float_type
+        return torch.from_numpy(targets).to(self.device, wanted)
+
+    def synthetic(self, count: int) -> Batch:
+        """Made-up records with the real ones' shapes and types, and nothing else of them."""
+        generator = torch.Generator().manual_seed(0)
+        inputs = torch.rand(count, *self.shape or (), generator=generator)
+        targets = torch.rand(count, *self.form.target_shape, generator=generator)
+        inputs = inputs.round() if self.whole_inputs else inputs
+        targets = targets.round().long() if self.whole_targets else targets.to(self.float_type)
+        return self._cast(inputs), targets.to(self.device)
+
+    def _cast(self, inputs: Tensor) -> Tensor:
+        return inputs.to(self.device, torch.int64 if self.whole_inputs else self.float_type)
+
+    def _tried(self, model: nn.Module, inputs: Any, targets: NDArray[Any]) -> "Feeder":
+        with self.recipe.blamed("failed in prepare()"):
+            record = self.prepared(np.array(inputs[0]))
+        if self.whole_inputs and record.is_floating_point() and bool((record % 1).any()):
+            raise BadInput("the model takes whole numbers, and the records are not")
+        with self.recipe.blamed(f"cannot take a record of shape {list(record.shape)}"):
+            output = model(self._cast(record[None]))
+        self._check_classes(output)
+        target = self.targets(targets)
+        if self.recipe.own_loss is None:
+            if target.is_floating_point() and target.shape != output.shape:
+                raise BadInput("the labels are not whole numbers; for regression, define loss()")
+            target = torch.zeros_like(
+                target
+            )  # Their range is checked apart, for a clearer message.
+        with self.recipe.blamed("cannot compute the loss of these labels"):
+            losses = self.recipe.loss(output, target)
+            torch.autograd.grad(
+                losses.sum(), [p for p in model.parameters() if p.requires_grad], allow_unused=True
+            )
+        return replace(self, shape=tuple(record.shape))
+
+    def _check_classes(self, output: Any) -> None:
+        classes = self.recipe.classes
+        if self.recipe.own_loss is not None:
+            return
+        if not isinstance(output, Tensor) or output.ndim < 2 or output.shape[1] < 2:
+            raise BadInput(
+                "the model must give a score for each class, or the recipe define loss()"
+            )
+        if classes and len(classes) != output.shape[1]:
+            raise BadInput(
+                f"the model has {output.shape[1]} outputs, and CLASSES {len(classes)} names"
+            )
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """In eval mode, in which records change no buffer; then each layer as it was."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

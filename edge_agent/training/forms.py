@@ -1,0 +1,72 @@
+"""How a block's records are laid out as bytes. Each is its target, then its input.
+
+An `array` input has one dtype and shape for the block. An `image` is the bytes of its file. A
+`tensor` is the CBOR of its dtype, shape and values, for inputs whose shape varies.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import cbor2
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_agent.readers.records import decode_image
+from store import records
+
+Encoding = Literal["array", "image", "tensor"]
+
+
+@dataclass(frozen=True)
+class Form:
+    """`classes` are those that the targets counted when the block was added."""
+
+    encoding: Encoding
+    input_dtype: str
+    input_shape: tuple[int, ...]
+    target_dtype: str
+    target_shape: tuple[int, ...]
+    classes: tuple[str, ...] | None
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Form":
+        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()})  # type: ignore[arg-type]
+
+    def to_stored(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @cached_property
+    def _row(self) -> np.dtype[np.void]:
+        fields = [("target", self.target_dtype, self.target_shape)]
+        if self.encoding == "array":
+            fields.append(("input", self.input_dtype, self.input_shape))
+        return np.dtype(fields)
+
+    def encode(self, source: Any, target: NDArray[Any]) -> bytes:
+        """`source` is an array, or the path of an image."""
+        if self.encoding == "image":
+            body: bytes = source.read_bytes()
+        elif self.encoding == "tensor":
+            body = cbor2.dumps([source.dtype.str, source.shape, source.tobytes()])
+        else:
+            body = source.tobytes()
+        return target.tobytes() + body
+
+    def read(self, path: Path, positions: Sequence[int]) -> tuple[Any, NDArray[Any]]:
+        """Inputs, as one array or a list of them, and targets."""
+        if self.encoding == "array":
+            rows = np.empty(len(positions), self._row)
+            records.read_equal_records(path, positions, rows.view(np.uint8).data)
+            return np.array(rows["input"], order="C"), np.array(rows["target"], order="C")
+        found, size = records.read_records(path, positions), self._row.itemsize
+        targets = np.frombuffer(b"".join(record[:size] for record in found), self._row)["target"]
+        decode = decode_image if self.encoding == "image" else _decode_tensor
+        return [decode(record[size:]) for record in found], targets.copy()
+
+
+def _decode_tensor(data: bytes) -> NDArray[Any]:
+    dtype, shape, values = cbor2.loads(data)
+    return np.frombuffer(values, dtype).reshape(shape).copy()

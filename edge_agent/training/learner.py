@@ -1,0 +1,221 @@
+"""The recipe's model, on a node's own records."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from edge_agent.codec.layout import Layout
+from edge_agent.codec.uplink import Floats
+from edge_agent.errors import BadInput
+from edge_agent.learning import Scores, Stock
+from edge_agent.privacy.randomness import Randomness
+from edge_agent.training import weights
+from edge_agent.training.clipping import Clipper, choose_clipper
+from edge_agent.training.datasets import Dataset
+from edge_agent.training.descent import PrivateDescent
+from edge_agent.training.feeding import Batch, Feeder, evaluating
+from edge_agent.training.forms import Form
+from edge_agent.training.recipe import Recipe
+from store.transaction import Row
+
+_SYNTHETIC_RECORDS = 4
+_SCORED_AT_ONCE = 128
+_VALUES_READ_AT_ONCE = 1 << 24
+
+
+@dataclass(frozen=True)
+class _Source:
+    stock: Stock
+    feeder: Feeder
+
+    def batches(self, positions: NDArray[np.int64]) -> Iterator[Batch]:
+        if self.stock.vacated:
+            positions = np.setdiff1d(positions, self.stock.vacated, assume_unique=True)
+        at_once = max(1, _VALUES_READ_AT_ONCE // int(np.prod(self.feeder.shape or ())))
+        for start in range(0, len(positions), at_once):
+            try:
+                found = self.feeder.form.read(
+                    self.stock.path, positions[start : start + at_once].tolist()
+                )
+            except FileNotFoundError:
+                return  # The operator has just removed the block.
+            yield self.feeder.batch(*found)
+
+
+class RecipeLearner:
+    def __init__(
+        self, recipe: Recipe, layout: Layout, frozen: bytes, randomness: Randomness
+    ) -> None:
+        self.recipe = recipe
+        self._randomness = randomness
+        self._feeders: dict[Form, Feeder] = {}
+        self._clipper: Clipper | None = None
+        self.model = recipe.build()
+        weights.require_same(self.model, layout)
+        weights.load_frozen(self.model, layout, frozen)
+        self.model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+    def examine(self, stocks: Sequence[Stock]) -> Clipper:
+        """Raises BadInput unless the model can be trained privately on these records."""
+        feeders = list(map(self.fit, stocks))
+        if self._clipper is None:
+            self._clipper = self.clipper_for(feeders[0])
+        return self._clipper
+
+    def clipper_for(self, feeder: Feeder) -> Clipper:
+        return choose_clipper(self.model, self.recipe.loss, *feeder.synthetic(_SYNTHETIC_RECORDS))
+
+    def descend(
+        self, run: Row, rates: Sequence[tuple[Stock, float]], base: Floats, progress: Floats
+    ) -> PrivateDescent:
+        sources = [(self._source(stock), rate) for stock, rate in rates]
+
+        def sample() -> Iterator[Batch]:
+            return _joined(
+                batch
+                for source, rate in sources
+                for batch in source.batches(
+                    self._randomness.poisson_sample(source.stock.size, rate)
+                )
+            )
+
+        clipper = self.examine([stock for stock, _ in rates])
+        return PrivateDescent(self.model, clipper, sample, self._randomness, run, base, progress)
+
+    def score(self, values: Floats, stocks: Sequence[Stock], most: int) -> Scores:
+        """On about `most` records, evenly spread and the same for every model."""
+        total = sum(stock.size for stock in stocks)
+        chosen = np.unique(np.linspace(0, total - 1, min(most, total)).astype(np.int64))
+        ends = np.cumsum([stock.size for stock in stocks])
+        shares = np.split(chosen, np.searchsorted(chosen, ends[:-1])) if stocks else []
+        batches = (
+            batch
+            for stock, share, end in zip(stocks, shares, ends, strict=True)
+            if len(share)
+            for batch in self._source(stock).batches(share - (end - stock.size))
+        )
+        return self._score(values, _joined(batches))
+
+    def score_dataset(self, values: Floats, dataset: Dataset) -> Scores:
+        feeder = self.admit(dataset)
+        starts = range(0, len(dataset), _SCORED_AT_ONCE)
+        spans = (range(start, min(len(dataset), start + _SCORED_AT_ONCE)) for start in starts)
+        return self._score(
+            values, (feeder.batch(dataset.inputs(span), dataset.targets[span]) for span in spans)
+        )
+
+    def admit(self, dataset: Dataset) -> Feeder:
+        """Raises BadInput, naming the record, unless the model can take every one."""
+        first = dataset.inputs([0])
+        feeder = Feeder.fit(self.recipe, self.model, dataset.form, first, dataset.targets[:1])
+        if self.recipe.own_loss is None and feeder.whole_targets:
+            with torch.no_grad(), evaluating(self.model):
+                outputs = self.model(feeder.synthetic(1)[0]).shape[1]
+            if not 0 <= dataset.targets.min() <= dataset.targets.max() < outputs:
+                worst = (
+                    dataset.targets.max() if dataset.targets.min() >= 0 else dataset.targets.min()
+                )
+                raise BadInput(f"unknown label {worst}: the model's classes are 0 to {outputs - 1}")
+        if dataset.form.encoding == "array" and self.recipe.prepare is None:
+            return feeder
+        for index in range(len(dataset)):
+            (values,) = dataset.inputs([index])
+            with self.recipe.blamed(f"cannot prepare {dataset.name(index)}"):
+                record = feeder.prepared(np.array(values))
+            if record.shape != feeder.shape:
+                raise BadInput(
+                    f"{dataset.name(index)} has the shape {list(record.shape)} and the first has "
+                    f"{list(feeder.shape or ())}; the recipe's prepare() must make them alike"
+                )
+            if not record.isfinite().all():
+                raise BadInput(f"{dataset.name(index)} is not finite after the recipe's prepare()")
+        return feeder
+
+    @cached_property
+    def measure(self) -> str:
+        if self.recipe.metric is not None:
+            return "metric"
+        return "accuracy" if self.recipe.own_loss is None or self.recipe.classes else "loss"
+
+    def fit(self, stock: Stock) -> Feeder:
+        """Raises BadInput unless the model can take the block's records."""
+        form = Form.from_stored(stock.form)
+        if form not in self._feeders:
+            first = form.read(stock.path, [0])
+            self._feeders[form] = Feeder.fit(self.recipe, self.model, form, *first)
+        return self._feeders[form]
+
+    def _source(self, stock: Stock) -> _Source:
+        return _Source(stock, self.fit(stock))
+
+    @torch.no_grad()
+    def _score(self, values: Floats, batches: Iterator[Batch]) -> Scores:
+        parameters = list(weights.trainable(self.model).values())
+        weights.load_weights(parameters, torch.from_numpy(values))
+        finite = all(bool(each.isfinite().all()) for each in parameters)
+        losses, scores = [torch.empty(0)], [torch.empty(0)]
+        with self.recipe.blamed("failed to score a model"), evaluating(self.model):
+            for inputs, targets in batches:
+                pieces = (torch.split(each, _SCORED_AT_ONCE) for each in (inputs, targets))
+                for some_inputs, some_targets in zip(*pieces, strict=True):
+                    loss, score = self._judge(some_inputs, some_targets)
+                    losses.append(loss.float().cpu())
+                    scores.append(score.float().cpu())
+        return Scores(self.measure, torch.cat(scores).numpy(), torch.cat(losses).numpy(), finite)
+
+    def _judge(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Each record's loss, and its score, of which more is better."""
+        output: Any = self.model(inputs)
+        losses = self.recipe.loss(output, targets)
+        scores = (
+            torch.as_tensor(self.recipe.metric(output, targets)) if self.recipe.metric else None
+        )
+        count = len(inputs)
+        if count > 1 and (
+            losses.numel() != count or (scores is not None and scores.numel() != count)
+        ):
+            # Not one value a record: a mean, or a broadcast across the batch.
+            singly = [self._judge(inputs[[n]], targets[[n]]) for n in range(count)]
+            return torch.cat([loss for loss, _ in singly]), torch.cat(
+                [score for _, score in singly]
+            )
+        losses = losses.reshape(count, -1).sum(1)
+        if scores is None and self.measure == "accuracy":
+            scores = _is_right(output, targets)
+        return losses, -losses if scores is None else scores.reshape(count, -1).float().mean(1)
+
+
+def _is_right(output: Tensor, targets: Tensor) -> Tensor:
+    if output.numel() == len(output):
+        return (output.reshape(-1) > 0) == (targets.reshape(-1) > 0.5)
+    wanted = targets.argmax(1) if targets.shape == output.shape else targets
+    predicted = output.argmax(1)
+    return predicted == wanted.reshape(predicted.shape)
+
+
+def _joined(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Many small blocks' batches as few large ones, since each pass has a fixed cost."""
+    groups: dict[object, list[Batch]] = defaultdict(list)
+    held = 0
+    for inputs, targets in batches:
+        groups[inputs.shape[1:], inputs.dtype, targets.shape[1:], targets.dtype].append(
+            (inputs, targets)
+        )
+        held += inputs.numel()
+        if held >= _VALUES_READ_AT_ONCE // 2:
+            yield from map(_concatenated, groups.values())
+            groups, held = defaultdict(list), 0
+    yield from map(_concatenated, groups.values())
+
+
+def _concatenated(batches: list[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    return torch.cat([inputs for inputs, _ in batches]), torch.cat([each for _, each in batches])

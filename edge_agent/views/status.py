@@ -1,0 +1,114 @@
+"""The one screen: can I transmit, what waits, what is in use, and what needs doing."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+from edge_agent.agent import deployment, planner
+from edge_agent.node import windows
+from edge_agent.node.emcon import clock_doubt
+from edge_agent.privacy import ledger
+from edge_agent.views.outlook import Outlook, window_fields
+from scheduler.passes import Passes
+from scheduler.times import iso
+from scheduler.units import DAY, format_size
+from store import models, outbox, schema
+from store.models import Slot
+
+LOW_DISK_BYTES = 200_000_000
+_DAYS_AHEAD = 2
+_FEW_RUNS = 3
+
+
+def status(outlook: Outlook) -> dict[str, Any]:
+    tx, orders, home = outlook.tx, outlook.orders, outlook.home
+    pending, held = outbox.pending(tx), models.numbers(tx)
+    contacts = [peer.last_contact_at for peer in tx.all(schema.peers, revoked=False)]
+    last_contact = max(filter(None, contacts), default=None)
+    fields = {
+        "name": tx.fact("name"),
+        "role": tx.fact("role"),
+        "now": iso(outlook.now),
+        "daemon": outlook.running,
+        "port": tx.fact("port"),
+        "can_transmit": outlook.obstacle is None,
+        "why_not": outlook.obstacle,
+        "emcon": orders.level.mode,
+        "emcon_level": orders.level.name,
+        "next_window": outlook.next_window and window_fields(outlook.next_window),
+        "last_contact": last_contact and iso(last_contact),
+        "outbox": {"count": len(pending), "bytes": sum(row.bytes for row in pending)},
+        "models": {slot.replace("-", "_"): held.get(slot) for slot in Slot},
+        "clock": {"in_doubt": clock_doubt(orders) is not None, "doubt": clock_doubt(orders)},
+        "disk_free_bytes": shutil.disk_usage(home.paths.folder).free,
+    }
+    if not outlook.is_hub:
+        plan = planner.plan(home, tx, orders)
+        next_run = iso(plan.start) if math.isfinite(plan.start) else None
+        fields["training"] = {
+            "state": plan.reason,
+            "next_run": next_run,
+            "paused": bool(tx.fact("paused")),
+        }
+        fields["budget"] = _budget(outlook)
+        fields["model_file"] = str(home.paths.deployed) if held else None
+    return fields | {"warnings": list(_warnings(outlook, fields))}
+
+
+def _budget(outlook: Outlook) -> dict[str, Any]:
+    settings = outlook.home.settings(outlook.tx)
+    live = ledger.live_blocks(outlook.tx, settings.privacy)
+    runs = max((ledger.runs_left(block, settings.privacy) for block in live), default=0)
+    gap = windows.usual_gap(outlook.sources, outlook.now, _DAYS_AHEAD)
+    days = runs * max(settings.training.min_interval, gap or 0.0) / DAY
+    return {"records": sum(block.records for block in live), "runs_left": runs, "days_left": days}
+
+
+def _warnings(outlook: Outlook, fields: dict[str, Any]) -> Iterator[str]:
+    """Each says what is wrong, and what to do."""
+    tx = outlook.tx
+    if not outlook.policy.readable:
+        yield "The EMCON orders are unreadable. Give them again with `emcon set`."
+    if doubt := fields["clock"]["doubt"]:
+        yield f"The clock is in doubt: {doubt}. Check it, then run `clock confirm`."
+    if not outlook.running:
+        yield "The daemon is not running. Start its service, or `edge-agent run`."
+    if fields["disk_free_bytes"] < LOW_DISK_BYTES:
+        yield f"Only {format_size(fields['disk_free_bytes'])} of disk is free. Make room."
+    if fault := tx.fact("worker_fault"):
+        yield f"Background work is failing: {fault}. Run `doctor`."
+    for source, rule, _ in outlook.sources:
+        if isinstance(rule, Passes) and (warning := rule.warning(outlook.now)):
+            yield f"Window {source}: {warning}. Add newer elements with `window satellite`."
+    if outlook.is_hub:
+        if any(member.alert for member in tx.all(schema.members)):
+            yield "An agent needs attention. See `hub status`."
+    else:
+        yield from _agent_warnings(outlook, fields)
+
+
+def _agent_warnings(outlook: Outlook, fields: dict[str, Any]) -> Iterator[str]:
+    tx, held = outlook.tx, fields["models"]
+    if held["global"] is None:
+        yield "This agent is in no fleet. Get a grant from the hub, then run `join`."
+        return
+    if tx.fact("halted"):
+        yield "The hub stopped training: this home was restored or cloned. Enrol again."
+    if tx.fact("fork") is not None:
+        yield "The hub signed one version twice. Tell its engineer; it may have been restored."
+    if outlook.next_window is None:
+        yield "No window is coming. Use `window add`, or `courier export`."
+    if not tx.find(schema.blocks):
+        yield "There are no records to learn from. Use `data add`."
+    elif (runs := fields["budget"]["runs_left"]) <= _FEW_RUNS:
+        left = "is nearly spent" if runs else "is spent"
+        yield f"The privacy budget {left}. New records bring more: use `data add`."
+    if held["global"] != held["deployed"]:
+        newest = models.newest(tx)
+        if newest.passed_trial is False:
+            yield f"Version {newest.number} failed its trial here. See `model list`."
+        elif not deployment.is_automatic(outlook.home, tx):
+            yield f"Version {newest.number} waits for you. Use `model deploy`."
+    if tx.find(schema.outbox, state=outbox.State.HELD):
+        yield "A bundle is held. `outbox release` lets it go."

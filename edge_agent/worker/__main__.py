@@ -1,0 +1,56 @@
+"""The worker process: one job, one JSON answer, and it is gone with all its memory."""
+
+import json
+import os
+import select
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from edge_agent.errors import Failure
+from edge_agent.faults import as_failure
+from edge_agent.node.home import Home
+from edge_agent.worker.jobs import Jobs
+from scheduler.units import format_size
+
+_WATCH_SECONDS = 0.05
+
+
+def main() -> None:
+    folder, job, arguments, memory = json.loads(sys.argv[1])
+    # Whatever a recipe prints goes to the error stream, and cannot spoil the answer.
+    answers = os.dup(1)
+    os.dup2(2, 1)
+
+    def answer(**fields: Any) -> NoReturn:
+        sys.stdout.flush()
+        with os.fdopen(answers, "w") as file:
+            json.dump(fields, file)
+        os._exit(0)  # Unloading torch politely takes half a second.
+
+    def watch() -> None:
+        """End with the parent, whose end closes our input, and before using too much memory."""
+        while not select.select([0], [], [], _WATCH_SECONDS if memory else None)[0]:
+            if _resident_bytes() > memory:
+                limit = f"resources.memory, {format_size(memory)}"
+                answer(error=f"the work needs more memory than {limit}", status=1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        answer(result=getattr(Jobs(Home(Path(folder))), job)(**arguments))
+    except Exception as error:
+        if (failure := as_failure(error)) is None:
+            traceback.print_exc()
+            failure = Failure(f"the worker failed: {type(error).__name__}: {error}")
+        answer(error=str(failure), status=failure.exit_status)
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""Will this recipe, data and link work together? Nothing here spends budget or reads a label."""
+
+import math
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from edge_agent import rates
+from edge_agent.agent import planner
+from edge_agent.codec import uplink
+from edge_agent.errors import BadInput
+from edge_agent.hub.rounds import OLDEST_CYCLES
+from edge_agent.learning import Stock
+from edge_agent.node import versions, windows
+from edge_agent.node.home import Home, is_hub
+from edge_agent.privacy import ledger
+from edge_agent.privacy.randomness import Randomness
+from edge_agent.settings import Settings
+from edge_agent.training.learner import RecipeLearner
+from scheduler.units import DAY, format_duration, format_size
+from store import schema
+from transport.link import airtime_bytes
+
+Finding = tuple[str, bool, str]
+
+_DAYS_AHEAD = 7
+_RECORDS_TIMED = 256
+_VALUES_SAMPLED = 200_000
+_BUNDLE_BYTES = 200
+_USUAL_GOODPUT = 0.85
+
+
+def check(home: Home, learner: RecipeLearner) -> dict[str, Any]:
+    figures: dict[str, Any] = {}
+    findings = [*_training(home, learner, figures), *_link(home, figures)]
+    listed = [{"topic": topic, "ok": ok, "message": message} for topic, ok, message in findings]
+    return {"ok": all(ok for _, ok, _ in findings), "findings": listed, **figures}
+
+
+def _training(home: Home, learner: RecipeLearner, figures: dict[str, Any]) -> Iterator[Finding]:
+    with home.read() as tx:
+        settings, parameters = home.settings(tx), versions.layout_of(tx).parameters
+        measured = planner.run_seconds(tx, settings.training.steps)
+        blocks = [block for block in tx.all(schema.blocks) if block.file and block.records]
+        stocks = [Stock.of(home.paths.records, block) for block in blocks]
+        if holdout := tx.fact("holdout"):
+            stocks.append(Stock.held_out(home.paths.records, holdout))
+        hub = is_hub(tx)
+    figures["parameters"] = parameters
+    if not stocks:
+        advice = "found the hub with --holdout" if hub else "add some with `edge-agent data add`"
+        yield "recipe", False, f"It cannot be tried without records; {advice}."
+        return
+    try:
+        clipper = learner.examine(stocks)
+    except BadInput as fault:
+        yield "recipe", False, f"It is not safe for private training: {fault}."
+        return
+    yield "recipe", True, f"Safe for private training: {parameters:,} parameters, {clipper.name}."
+
+    batch = settings.training.batch_size
+    batch = batch if hub else min(batch, sum(stock.size for stock in stocks))
+    inputs, targets = learner.fit(stocks[0]).synthetic(min(batch, _RECORDS_TIMED))
+    for _ in range(2):  # The first pass warms up.
+        began = home.clock().uptime
+        clipper.clipped_sum(inputs, targets, 1.0).cpu()
+        clipped = home.clock().uptime
+        Randomness().normal(parameters)
+    step = (clipped - began) * batch / len(inputs) + home.clock().uptime - clipped
+    figures["run_seconds"] = measured or step * settings.training.steps
+    basis = "as measured" if measured else "not counting start-up and reading"
+    yield "run", True, f"A run takes about {format_duration(figures['run_seconds'])}, {basis}."
+
+
+def _link(home: Home, figures: dict[str, Any]) -> Iterator[Finding]:
+    orders = home.orders.read().orders
+    end = orders.anchor.wall + _DAYS_AHEAD * DAY
+    with home.read() as tx:
+        settings, hub = home.settings(tx), is_hub(tx)
+        live = ledger.live_blocks(tx, settings.privacy)
+        known = windows.sources(tx)
+    upcoming = windows.upcoming(known, orders.anchor.wall)
+    coming = list(takewhile(lambda window: window.start < end, upcoming))
+    gap = windows.usual_gap(known, orders.anchor.wall, _DAYS_AHEAD)
+    size = figures["update_bytes"] = _update_bytes(settings, figures["parameters"])
+    about = f"An update is about {format_size(size)}"
+    between_runs = settings.training.min_interval
+    if not coming:
+        note = (
+            ""
+            if hub
+            else f", and no window comes in {_DAYS_AHEAD} days: only a courier can take it"
+        )
+        yield "link", hub, f"{about}{note}."
+    else:
+        shares = [
+            _USUAL_GOODPUT
+            * windows.capacity(each, orders)
+            / airtime_bytes(size, each.radio.rate_bps)
+            for each in coming
+        ]
+        needed = figures["windows_per_update"] = len(shares) / sum(shares)
+        if needed <= 1:
+            yield "link", True, f"{about}, and takes {max(needed, 0.01):.0%} of a usual window."
+        else:
+            timely = needed <= OLDEST_CYCLES
+            late = (
+                ""
+                if timely
+                else f" The hub drops updates more than {OLDEST_CYCLES:.0f} cycles old."
+            )
+            yield "link", timely, f"{about}, and needs {math.ceil(needed)} windows.{late}"
+        between_runs = max(between_runs, (gap or 0.0) * math.ceil(needed))
+    if not hub:
+        runs = max((ledger.runs_left(block, settings.privacy) for block in live), default=0)
+        figures["runs_left"], figures["budget_days"] = runs, runs * between_runs / DAY
+        lasting = (
+            f", at least {format_duration(runs * between_runs)}" if runs and between_runs else ""
+        )
+        yield "budget", runs > 0, f"The records here have {runs} runs left{lasting}."
+
+
+def _update_bytes(settings: Settings, parameters: int) -> int:
+    """An update is mostly noise, plus the rounding error carried from the one before."""
+    count, multiple = min(parameters, _VALUES_SAMPLED), settings.codec.uplink_step
+    noise, generator = rates.planned_noise(settings, parameters), np.random.default_rng(0)
+    values = noise * (generator.normal(size=count) + multiple * generator.uniform(-0.5, 0.5, count))
+    payload = uplink.quantise(values.astype(np.float32), noise, multiple, math.inf).payload
+    return len(payload) * parameters // count + _BUNDLE_BYTES

@@ -1,0 +1,65 @@
+"""Everything that has fallen due on a node, for the daemon's worker and for a simulation."""
+
+from collections.abc import Callable, Iterator
+
+from edge_agent.agent import deployment, planner
+from edge_agent.hub import aggregation, publishing
+from edge_agent.learning import Learner, Stock
+from edge_agent.node import versions
+from edge_agent.node.home import Home, is_hub, require_hub
+from edge_agent.worker import runs, trial
+from store import models, schema
+
+
+def do_due_work(home: Home, make_learner: Callable[[], Learner]) -> Iterator[None]:
+    """Yields after each training step."""
+    settle(home, make_learner)
+    with home.read() as tx:
+        orders = home.orders.read().orders
+        due = not is_hub(tx) and planner.plan(home, tx, orders).start <= orders.anchor.wall
+    if due:
+        yield from runs.train(home, make_learner, planned=True)
+
+
+def settle(home: Home, make_learner: Callable[[], Learner]) -> None:
+    """Act on what has arrived: a hub closes a round that is due, and an agent tries its model."""
+    with home.read() as tx:
+        hub = is_hub(tx)
+        untried = not hub and deployment.awaits_trial(home, tx)
+    if hub:
+        aggregate(home, make_learner, forced=False)
+    elif untried:
+        trial.try_newest(home, make_learner)
+    else:
+        deployment.publish(home)
+
+
+def aggregate(home: Home, make_learner: Callable[[], Learner], *, forced: bool) -> int | None:
+    with home.write() as tx:
+        if publishing.is_behind_its_agents(tx):
+            publishing.republish(home, tx, models.newest(tx).number, "renumbered after a restore")
+    number = aggregation.close_round(home, forced=forced)
+    if number is not None:
+        score_on_holdout(home, make_learner)
+    return number
+
+
+def roll_back(home: Home, make_learner: Callable[[], Learner], version: int) -> int:
+    with home.write() as tx:
+        require_hub(tx)
+        number = publishing.republish(home, tx, version, f"rolled back to version {version}")
+    score_on_holdout(home, make_learner)
+    return number
+
+
+def score_on_holdout(home: Home, make_learner: Callable[[], Learner]) -> None:
+    with home.read() as tx:
+        if (holdout := tx.fact("holdout")) is None:
+            return
+        newest = models.newest(tx)
+        weights = versions.load(tx, newest).weights()
+    stock = Stock.held_out(home.paths.records, holdout)
+    found = make_learner().score(weights, [stock], stock.size)
+    with home.write() as tx:
+        tx.set_fact("measure", found.measure)
+        tx.update(schema.versions, {"number": newest.number}, score=found.summary)

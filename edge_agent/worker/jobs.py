@@ -1,0 +1,98 @@
+"""The jobs that a worker process can be asked for, by name. Arguments and results are JSON."""
+
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from edge_agent.node.home import Home, is_hub, require_hub
+from edge_agent.node.locks import locked
+from edge_agent.privacy.tiers import Tier
+from edge_agent.worker import due, runs, trial
+from store import models
+from store.models import Slot
+
+if TYPE_CHECKING:
+    from types import ModuleType
+
+    from edge_agent.training.learner import RecipeLearner
+
+
+class Jobs:
+    """Those that change models or spend budget take the work lock, so they run one at a time."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._learner: Callable[[], RecipeLearner] = cache(lambda: _recipes().learner_of(home))
+
+    def _alone(self) -> AbstractContextManager[None]:
+        self._home.paths.require_node()
+        return locked(self._home.paths.work)
+
+    def due(self) -> None:
+        with self._alone():
+            for _ in due.do_due_work(self._home, self._learner):
+                pass
+
+    def train(self) -> Any:
+        with self._alone():
+            return _to_the_end(runs.train(self._home, self._learner, planned=False))
+
+    def after_courier(self) -> str:
+        """What a daemon would do with the bundles just taken in, short of training."""
+        with self._alone():
+            due.settle(self._home, self._learner)
+        with self._home.read() as tx:
+            held = models.numbers(tx)
+            if is_hub(tx):
+                return f"The newest version is {held[Slot.GLOBAL]}. `courier export` sends it back."
+        return f"The newest version is {held[Slot.GLOBAL]}, and {held[Slot.DEPLOYED]} is deployed."
+
+    def aggregate(self) -> int | None:
+        with self._home.read() as tx:
+            require_hub(tx)
+        with self._alone():
+            return due.aggregate(self._home, self._learner, forced=True)
+
+    def roll_back(self, version: int) -> int:
+        with self._alone():
+            return due.roll_back(self._home, self._learner, version)
+
+    def deploy(self, force: bool) -> int:
+        with self._alone():
+            return trial.try_newest(self._home, self._learner, ordered=True, force=force)
+
+    def found(self, recipe: str, settings: Any, label: str | None, **paths: str | None) -> Any:
+        given = {name: Path(path) for name, path in paths.items() if path}
+        return _recipes().found(self._home, Path(recipe), settings, label=label, **given)
+
+    def join(self, grant: str, recipe: str, hub: str | None) -> Any:
+        with self._alone():
+            return _recipes().join(self._home, Path(grant), Path(recipe), hub)
+
+    def add_data(self, path: str, tier: str, label: str | None) -> Any:
+        return _recipes().add_data(self._home, self._learner(), Path(path), Tier(tier), label)
+
+    def evaluate(self, path: str, slot: str, label: str | None) -> Any:
+        return _recipes().evaluate(self._home, self._learner(), Path(path), Slot(slot), label)
+
+    def check(self) -> Any:
+        from edge_agent.worker.check import check
+
+        return check(self._home, self._learner())
+
+
+def _recipes() -> "ModuleType":
+    """Imported late: torch takes seconds, and a hub's usual round needs none of it."""
+    from edge_agent.worker import recipes
+
+    return recipes
+
+
+def _to_the_end(steps: Generator[None, None, Any]) -> Any:
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value

@@ -1,0 +1,124 @@
+"""The jobs that load a recipe: founding a fleet, joining one, and reading data for it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from edge_agent.agent import data
+from edge_agent.agent import enrol as agent_enrol
+from edge_agent.codec.layout import Layout
+from edge_agent.errors import BadInput
+from edge_agent.hub import enrol as hub_enrol
+from edge_agent.learning import Stock
+from edge_agent.node import enrolment, versions
+from edge_agent.node.home import Home, require_agent, require_fleet
+from edge_agent.privacy.randomness import Randomness
+from edge_agent.privacy.tiers import Tier
+from edge_agent.training import weights
+from edge_agent.training.datasets import Dataset, read_dataset
+from edge_agent.training.learner import RecipeLearner
+from edge_agent.training.recipe import Recipe
+from edge_agent.worker import due
+from store import models, records, schema
+
+_HOLDOUT_FILE = "holdout.records"
+
+
+def learner_of(home: Home) -> RecipeLearner:
+    with home.read() as tx:
+        require_fleet(tx)
+        stored, layout, frozen = tx.fact("recipe"), versions.layout_of(tx), versions.frozen_of(tx)
+    return RecipeLearner(Recipe(stored), layout, frozen, Randomness(home.random_bytes(32)))
+
+
+def found(
+    home: Home,
+    recipe_file: Path,
+    settings: Mapping[str, Any],
+    holdout: Path | None = None,
+    label: str | None = None,
+    authority: Path | None = None,
+    seed: int = 0,
+) -> dict[str, Any]:
+    recipe = Recipe.from_file(recipe_file)
+    layout, values, frozen = weights.describe(recipe.build(seed))
+    learner = RecipeLearner(recipe, layout, frozen, Randomness())
+    facts: dict[str, Any] = {"recipe": recipe.stored, "classes": recipe.classes}
+    facts["columns"] = recipe.columns
+    dataset = read_dataset(recipe, holdout, label, None) if holdout else None
+    if dataset:
+        learner.clipper_for(learner.admit(dataset))
+        facts["columns"] = dataset.columns or recipe.columns
+    hub_enrol.found(home, settings, (layout, values, frozen), facts, authority)
+    if dataset:
+        everything = dataset.encoded(range(len(dataset)))
+        records.write_records(home.paths.records / _HOLDOUT_FILE, everything, durable=home.durable)
+        with home.write() as tx:
+            form = dataset.form.to_stored()
+            tx.set_fact("holdout", {"file": _HOLDOUT_FILE, "form": form, "records": len(dataset)})
+        due.score_on_holdout(home, lambda: learner)
+    return {"parameters": layout.parameters, "fingerprint": home.identity.public.fingerprint}
+
+
+def join(home: Home, grant_file: Path, recipe_file: Path, hub: str | None = None) -> dict[str, Any]:
+    with home.read() as tx:
+        require_agent(tx)
+        blocks = [block for block in tx.all(schema.blocks) if block.file and not block.retired]
+    authority, grant = enrolment.read_grant(grant_file, home.identity)
+    recipe = Recipe.from_file(recipe_file)
+    learner = RecipeLearner(recipe, Layout.from_wire(grant.layout), grant.frozen, Randomness())
+    if recipe.classes != grant.classes:
+        raise BadInput(
+            f"the recipe's CLASSES are {recipe.classes}, and the fleet's {grant.classes}"
+        )
+    if recipe.columns and grant.columns and recipe.columns != grant.columns:
+        raise BadInput(
+            f"the recipe's COLUMNS are {recipe.columns}, and the fleet's {grant.columns}"
+        )
+    for block in blocks:
+        try:
+            learner.fit(Stock.of(home.paths.records, block))
+        except BadInput as fault:
+            raise BadInput(
+                f"block {block.id} does not suit this recipe; remove it first: {fault}"
+            ) from None
+    return agent_enrol.join(home, authority, grant, recipe.stored, hub)
+
+
+def add_data(
+    home: Home, learner: RecipeLearner, path: Path, tier: Tier, label: str | None = None
+) -> dict[str, Any]:
+    with home.read() as tx:
+        require_agent(tx)
+    return add_dataset(home, learner, _read(home, learner, path, label), path.name, tier)
+
+
+def add_dataset(
+    home: Home, learner: RecipeLearner, dataset: Dataset, source: str, tier: Tier
+) -> dict[str, Any]:
+    learner.admit(dataset)
+    with home.write() as tx:
+        key = tx.fact("record_key")
+        if dataset.columns:
+            # Later files may have their columns in another order.
+            tx.set_fact("columns", dataset.columns)
+    form = dataset.form.to_stored()
+    return data.add(home, source, tier, form, dataset.hashes(key), dataset.encoded)
+
+
+def evaluate(
+    home: Home, learner: RecipeLearner, path: Path, slot: models.Slot, label: str | None = None
+) -> dict[str, Any]:
+    dataset = _read(home, learner, path, label)
+    with home.read() as tx:
+        version = tx.get(schema.versions, number=models.numbers(tx)[slot])
+        values = versions.load(tx, version).weights()
+    found = learner.score_dataset(values, dataset)
+    figures = {"loss": float(found.losses.mean()), found.measure: found.summary}
+    return {"slot": slot, "version": version.number, "records": len(dataset), **figures}
+
+
+def _read(home: Home, learner: RecipeLearner, path: Path, label: str | None) -> Dataset:
+    with home.read() as tx:
+        columns = tx.fact("columns")
+    return read_dataset(learner.recipe, path, label, columns)

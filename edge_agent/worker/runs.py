@@ -1,0 +1,215 @@
+"""A training run, from its charge to its update in the outbox.
+
+A run is a generator that yields after each step, so that a simulation can let time pass there.
+Abandoned at any yield, as by a crash, it resumes from its checkpoint.
+"""
+
+import math
+from collections.abc import Callable, Generator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from edge_agent.agent import planner, updates
+from edge_agent.codec import uplink
+from edge_agent.codec.uplink import Floats
+from edge_agent.errors import BadInput, Refused
+from edge_agent.learning import Learner, Stock
+from edge_agent.node import hooks, versions, windows
+from edge_agent.node.home import Home, require_agent, require_fleet
+from edge_agent.node.messages import SHORT_HASH_BYTES, Update
+from edge_agent.privacy import ledger
+from edge_agent.privacy.tiers import strictest_tier
+from edge_agent.worker import charging
+from store import models, outbox, schema
+from store.models import Slot
+from store.transaction import Row, Transaction
+
+_CHECKPOINT_SECONDS = 10.0
+_LOOK_AROUND_SECONDS = 1.0
+# Of a window's bytes; the rest is for headers, repair and the model that comes down.
+_PAYLOAD_SHARE = 0.7
+_FIXED_BYTES = 400
+
+
+def train(
+    home: Home, make_learner: Callable[[], Learner], *, planned: bool
+) -> Generator[None, None, dict[str, Any] | None]:
+    """Finish the run in progress, or make one. A planned run may stop early, and returns None."""
+    began = home.clock().uptime
+    with home.read() as tx:
+        require_agent(tx)
+        require_fleet(tx)
+        if halted := tx.fact("halted"):
+            raise Refused(f"the hub has stopped this agent's training: {halted}")
+        resuming = Slot.TRAINING in models.numbers(tx)
+        blocks = [] if resuming else _blocks(home, tx, planned)
+    if _is_vetoed(home, planned):
+        return None
+    learner = make_learner()
+    if not resuming:
+        learner.examine([Stock.of(home.paths.records, block) for block in blocks])
+        charging.open_run(home, blocks)
+    while True:
+        ended, report = yield from _descend(home, learner, began, planned)
+        if ended:
+            return report
+        began = home.clock().uptime
+
+
+def _blocks(home: Home, tx: Transaction, planned: bool) -> list[Row]:
+    live = ledger.live_blocks(tx, home.settings(tx).privacy)
+    if not live and tx.find(schema.runs):
+        raise Refused("no record has privacy budget left; add new data to go on learning")
+    if not live:
+        raise BadInput("there are no records to train on; add some with `edge-agent data add`")
+    return (planner.due_blocks(home, tx) or live) if planned else live
+
+
+def _descend(
+    home: Home, learner: Learner, began: float, planned: bool
+) -> Generator[None, None, tuple[bool, dict[str, Any] | None]]:
+    """Returns whether to end here; if not, the run has moved to a newer version."""
+    with home.write() as tx:
+        _restart_if_wanted(home, tx)
+        run = tx.get(schema.runs, state="running")
+        base = tx.get(schema.versions, number=models.numbers(tx)[Slot.TRAINING])
+        weights, saved = versions.load(tx, base).weights(), models.progress(tx)
+        rates = [
+            (Stock.of(home.paths.records, block), charge.sample_rate)
+            for charge in tx.all(schema.charges, run_id=run.id)
+            if (block := tx.get(schema.blocks, id=charge.block_id)).file and block.records
+        ]
+        if not rates:
+            tx.update(schema.runs, {"id": run.id}, state="abandoned")
+            models.clear(tx, Slot.TRAINING)
+            home.log(tx, "train", f"run {run.id} was abandoned: its records were removed")
+    if not rates:
+        raise Refused("the interrupted run's records were removed, so it was abandoned")
+    progress = np.zeros_like(weights) if saved is None else np.frombuffer(saved, "<f4")
+    descent = learner.descend(run, rates, weights, progress)
+
+    first_step = saved_at = looked_at = home.clock().uptime
+    for done in range(run.steps_done + 1, run.steps + 1):
+        descent.step()
+        yield
+        now = home.clock().uptime
+        if done == run.steps or now - looked_at < _LOOK_AROUND_SECONDS:
+            continue
+        looked_at = now
+        with home.read() as tx:
+            paused, outdated = planned and tx.fact("paused"), _should_restart(home, tx)
+        if paused or outdated or now - saved_at >= _CHECKPOINT_SECONDS:
+            with home.write() as tx:
+                tx.get(schema.runs, id=run.id, state="running")
+                models.point(
+                    tx, Slot.TRAINING, base.number, descent.change().astype("<f4").tobytes()
+                )
+                tx.update(
+                    schema.runs, {"id": run.id}, steps_done=done, seconds=run.seconds + now - began
+                )
+            saved_at = home.clock().uptime
+            if paused or _is_vetoed(home, planned):
+                return True, None
+            if outdated:
+                return False, None
+
+    change = descent.change()
+    train_seconds = home.clock().uptime - first_step
+    report = _finish(home, run, base, change, began)
+    return True, report | {"steps": run.steps, "train_seconds": train_seconds}
+
+
+def _finish(home: Home, run: Row, base: Row, change: Floats, began: float) -> dict[str, Any]:
+    """The update, its residual and the end of the checkpoint are one transaction."""
+    orders = home.orders.read().orders
+    with home.write() as tx:
+        tx.get(schema.runs, id=run.id, state="running")
+        settings, tiers = home.settings(tx), [run.tier]
+        if kept := updates.residual(tx):
+            change = change + np.frombuffer(kept[0], "<f4")
+            tiers.append(kept[1])
+        coming = windows.usable(windows.sources(tx), orders)
+        # The better of the next two, since the first may be the tail of one that is closing.
+        room = max((windows.capacity(each, orders) for each in islice(coming, 2)), default=math.inf)
+        room = _PAYLOAD_SHARE * room - _FIXED_BYTES
+        quantised = uplink.quantise(change, released_noise(run), settings.codec.uplink_step, room)
+        tier = strictest_tier(tiers)
+        updates.keep_residual(tx, quantised.residual.astype("<f4").tobytes(), tier.value)
+
+        charged = tuple(charge.block_id for charge in tx.all(schema.charges, run_id=run.id))
+        epsilon = max(block.epsilon_spent for block in tx.all(schema.blocks, id=charged))
+        live = ledger.live_blocks(tx, settings.privacy)
+        runs_left = max((ledger.runs_left(block, settings.privacy) for block in live), default=0)
+        update = Update(
+            sequence=0,
+            parent=b"",
+            base_version=base.number,
+            base_digest=base.digest[:SHORT_HASH_BYTES],
+            tier=tier,
+            epsilon=float(np.float32(epsilon)),
+            records=run.records,
+            runs_left=runs_left,
+            step=float(np.float32(quantised.step)),
+            payload=quantised.payload,
+        )
+        row = tx.get(schema.outbox, id=updates.queue(home, tx, run.id, update))
+        models.clear(tx, Slot.TRAINING)
+        seconds = run.seconds + home.clock().uptime - began
+        tx.update(
+            schema.runs, {"id": run.id}, state="finished", steps_done=run.steps, seconds=seconds
+        )
+        home.log(tx, "train", f"run {run.id} finished as update {row.id}, {row.bytes:,} bytes")
+        waiting = len(outbox.pending(tx, kind="update"))
+    return {
+        "update": row.id,
+        "bytes": row.bytes,
+        "base_version": base.number,
+        "records": run.records,
+        "expected_batch": run.expected_batch,
+        "noise_multiplier": run.noise_multiplier,
+        "learning_rate": run.learning_rate,
+        "epsilon_spent": epsilon,
+        "runs_left": runs_left,
+        "updates_waiting": waiting,
+    }
+
+
+def released_noise(run: Row) -> float:
+    """The standard deviation of the noise in each value of a run's change."""
+    each_step = run.learning_rate * run.noise_multiplier * run.clip_norm / run.expected_batch
+    kept = 1 / (1 + run.learning_rate * run.proximal_mu)
+    steps = range(1, run.steps - run.steps_discarded + 1)
+    return float(each_step * math.sqrt(sum(kept ** (2 * age) for age in steps)))
+
+
+def _should_restart(home: Home, tx: Transaction) -> bool:
+    held = models.numbers(tx)
+    wanted = home.settings(tx).training.on_new_model == "restart"
+    return wanted and held.get(Slot.TRAINING) != held[Slot.GLOBAL]
+
+
+def _restart_if_wanted(home: Home, tx: Transaction) -> None:
+    """Spend the steps that are left on the new version. The charge stands, and is not repeated."""
+    if _should_restart(home, tx):
+        run, base = tx.get(schema.runs, state="running"), models.newest(tx).number
+        tx.update(schema.runs, {"id": run.id}, steps_discarded=run.steps_done)
+        charged = tuple(charge.block_id for charge in tx.all(schema.charges, run_id=run.id))
+        tx.update(schema.blocks, {"id": charged}, trained_on=base)
+        models.point(tx, Slot.TRAINING, base)
+        home.log(tx, "train", f"run {run.id} restarted on version {base}")
+
+
+def _is_vetoed(home: Home, planned: bool) -> bool:
+    with home.read() as tx:
+        command, earlier = home.settings(tx).resources.veto_command, tx.fact("veto")
+    reason = hooks.run(command) if command else None
+    if reason or earlier:
+        with home.write() as tx:
+            tx.set_fact("veto", reason and [home.clock(), reason])
+            if not earlier:
+                home.log(tx, "train", f"vetoed by resources.veto_command: {reason}")
+    if reason and not planned:
+        raise Refused(f"resources.veto_command forbids training now: {reason}")
+    return bool(reason)
