@@ -2,8 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -168,8 +168,14 @@ def normalised(tree: Mapping[str, Any]) -> dict[str, Any]:
         name = re.sub(r"[\s-]", "_", key.strip().lower())
         if name in plain:
             raise BadInput(f"the setting {name} is given twice")
-        plain[name] = normalised(value) if isinstance(value, dict) else value
+        plain[name] = _normalised_within(value)
     return plain
+
+
+def _normalised_within(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_normalised_within, value))
+    return normalised(value) if isinstance(value, dict) else value
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -181,17 +187,27 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def validated(model: type[Model], values: Mapping[str, Any], source: str) -> Model:
+def validated(
+    model: type[Model], values: Mapping[str, Any], source: str, context: Any = None
+) -> Model:
     """Check values from a file, and name the first key that is wrong."""
     try:
-        return model.model_validate(values)
+        return model.model_validate(values, context=context)
     except ValidationError as error:
-        fault = error.errors()[0]
+        # A misspelt key also makes the right one missing, and is the better thing to name.
+        fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
     key = ".".join(str(part) for part in fault["loc"] if part != "[key]")
     if fault["type"] != "extra_forbidden":
         cause = fault["msg"].removeprefix("Value error, ")
         raise BadInput(f"{source}: {key + ': ' if key else ''}{cause}")
-    tree = model.model_construct().model_dump()
-    nearest = difflib.get_close_matches(key, [*tree, *flatten(tree)], n=1)
+    nearest = difflib.get_close_matches(re.sub(r"\.\d+", "", key), list(_keys(model)), n=1)
     hint = f"; did you mean {nearest[0]}?" if nearest else ""
     raise BadInput(f"{source}: unknown key {key}{hint}")
+
+
+def _keys(model: type[BaseModel]) -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        yield (key := field.alias or name)
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from (f"{key}.{inner}" for inner in _keys(kind))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from scheduler.spans import Span
 
 _SLOWDOWN_ALLOWED = 1.5
-_LONGEST_MARGIN = 300.0
+# The shortest covers starting a worker process on a small board.
+_SHORTEST_MARGIN, _LONGEST_MARGIN = 20.0, 300.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ def plan_run(earliest: float, run_seconds: float | None, usable: Iterable[Span])
         if run_seconds is None:
             return RunPlan(earliest, (opens, closes))
         if earliest + run_seconds < closes:
-            lead = _SLOWDOWN_ALLOWED * run_seconds + min(_LONGEST_MARGIN, (closes - opens) / 4)
+            margin = min(_LONGEST_MARGIN, max(_SHORTEST_MARGIN, (closes - opens) / 4))
+            lead = _SLOWDOWN_ALLOWED * run_seconds + margin
             return RunPlan(max(earliest, opens - lead), (opens, closes))
     return RunPlan(earliest, None)

@@ -200,9 +200,11 @@ def _when(
 
 
 def _with_caps(level: Level, caps: dict[str, str]) -> Level:
-    from edge_agent.readers.levels import level_from
+    from edge_agent.readers.levels import Meaning, level_from
+    from edge_agent.settings import validated
 
-    asked = level_from(level.name, {"means": level.mode, **caps}, "the order")
+    meaning = validated(Meaning, {"means": level.mode, **caps}, "the order")
+    asked = level_from(level.name, meaning, "the order")
     if level == RESTRICTED:
         return asked
     return strictest([level, asked])

@@ -31,9 +31,8 @@ class Meaning(Section):
     kinds: Annotated[tuple[str, ...], BeforeValidator(_kinds)] | None = None
 
 
-def level_from(name: str, fields: dict[str, Any], source: str) -> Level:
+def level_from(name: str, meaning: Meaning, source: str) -> Level:
     """A restricted level that names no cap at all gets the usual ones."""
-    meaning = validated(Meaning, fields, source)
     caps = meaning.bytes_per_hour, meaning.airtime_per_hour, meaning.kinds
     if meaning.means != Mode.RESTRICTED and any(cap is not None for cap in caps):
         raise BadInput(f"{source}: only a restricted level has caps, and this is {meaning.means}")
@@ -49,7 +48,8 @@ def read_levels(path: Path) -> tuple[Level, ...]:
     levels: dict[str, Level] = {}
     for name, value in tables["levels"].items():
         fields = normalised(value) if isinstance(value, dict) else {"means": value}
-        level = level_from(name.strip(), fields, f"{path}, level {name}")
+        source = f"{path}, level {name}"
+        level = level_from(name.strip(), validated(Meaning, fields, source), source)
         plain = level.name.casefold()
         if plain in levels or not plain or not plain.isprintable():
             raise BadInput(f"{path}: the level name {name!r} is empty, unprintable or given twice")

@@ -1,0 +1,92 @@
+"""Running a scenario from the command line, and printing what it found."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
+
+from edge_agent.cli.shared import count, print_table, say
+from edge_agent.errors import BadInput
+from edge_agent.simulator import plot
+from edge_agent.simulator.scenario import read_scenario
+from scheduler.units import HOUR, format_duration, format_size
+
+_DAYS_SHOWN = 15
+
+
+def run_scenario(path: Path, seed: int, picture: Path | None) -> dict[str, Any]:
+    scenario = read_scenario(path)
+    if picture and (picture.suffix.lower() not in plot.FORMATS or not picture.parent.is_dir()):
+        raise BadInput(f"--plot needs a {', '.join(plot.FORMATS)} file in a folder that exists")
+    from edge_agent.simulator.fleet import fleet_of
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        days = progress.add_task("Simulating", total=math.ceil(scenario.days))
+        with fleet_of(scenario, seed) as fleet:
+            report = fleet.run(lambda: progress.advance(days))
+    if picture:
+        plot.draw(report, picture)
+    return report
+
+
+def print_report(report: dict[str, Any]) -> None:
+    days, groups = report["days"], report["groups"]
+    say(
+        f"{count(report['fleet']['agents'], 'agent')} reached version {report['version']} in "
+        f"{days[-1]['day']:g} days, with seed {report['seed']}. All five promises held."
+    )
+    print()
+    columns = [_column(each) for each in groups + [report["fleet"]] * (len(groups) > 1)]
+    print_table(
+        ["", *(each.pop("name") for each in columns)],
+        ([row, *(c[row] for c in columns)] for row in columns[0]),
+    )
+    print()
+    measures = [key for key in ("accuracy", "metric", "loss") if key in days[0]]
+    shown = days[:: -math.ceil(len(days) / _DAYS_SHOWN)][::-1]
+    print_table(
+        ["day", "version", "counted", "on the air", "spent", *measures],
+        (
+            [
+                f"{day['day']:g}",
+                day["version"],
+                day["updates_counted"],
+                format_size(day["bytes_up"] + day["bytes_down"]),
+                f"ε {day['epsilon_spent']:.2f}",
+                *(f"{day[key]:.3f}" for key in measures),
+            ]
+            for day in shown
+        ),
+    )
+
+
+def _column(group: dict[str, Any]) -> dict[str, Any]:
+    wait, ended, stale = (
+        group["median_wait_hours"],
+        group["budget_ended_day"],
+        group["mean_staleness"],
+    )
+    used = group["window_seconds"] and group["airtime_seconds"] / group["window_seconds"]
+    return {
+        "name": group["name"],
+        "agents": group["agents"],
+        "updates made": group["updates_made"],
+        "  arrived": group["updates_arrived"],
+        "  counted": group["updates_counted"],
+        "  refused or too old": group["updates_refused"],
+        "  still waiting": group["updates_waiting"],
+        "usual wait": None if wait is None else format_duration(wait * HOUR),
+        "cycles stale: mean, most": None
+        if stale is None
+        else f"{stale:.1f}, {group['most_staleness']:.1f}",
+        "bytes up": format_size(group["bytes_up"]),
+        "bytes down": format_size(group["bytes_down"]),
+        "airtime, both ways": format_duration(group["airtime_seconds"]),
+        "  of window time": f"{used:.1%}",
+        "first budget ends": f"{group['runs_left']} runs left"
+        if ended is None
+        else f"day {ended:.1f}",
+    }

@@ -1,0 +1,1 @@
+"""The whole loop on one machine: real processes, keys and UDP, over an emulated bad link."""
