@@ -136,6 +136,7 @@ versions = Table(
     _blob("weights_id"),
     _blob("optimiser_id"),
     _required("cycle", Float, 0.0),
+    _required("rate", Float, 1.0),
     Column("passed_trial", Boolean),
     _required("note", Text, ""),
     Column("score", Float),

@@ -20,6 +20,7 @@ _Shape: TypeAlias = tuple[tuple[str, bool], ...]
 class Transaction:
     def __init__(self, connection: sql.Connection) -> None:
         self.connection = connection
+        self._facts: dict[str, Any] = {}
 
     def all(self, table: Table, **where: Any) -> Sequence[Row]:
         """Matching rows, in the order of the primary key."""
@@ -47,15 +48,17 @@ class Transaction:
         self.connection.execute(_update(table, _shape(where)), _bound(where) | values)
 
     def delete(self, table: Table, **where: Any) -> None:
-        statement = table.delete().where(*_conditions(table, _shape(where)))
-        self.connection.execute(statement, _bound(where))
+        self.connection.execute(_delete(table, _shape(where)), _bound(where))
 
     def fact(self, key: str, default: Any = None) -> Any:
-        row = self.find(schema.facts, key=key)
-        return default if row is None or row.value is None else row.value
+        if key not in self._facts:
+            row = self.find(schema.facts, key=key)
+            self._facts[key] = row and row.value
+        return default if self._facts[key] is None else self._facts[key]
 
     def set_fact(self, key: str, value: Any) -> None:
         self.put(schema.facts, key=key, value=value)
+        self._facts.pop(key, None)
 
     def add_blob(self, data: bytes) -> int:
         return self.insert(schema.blobs, data=data)
@@ -113,6 +116,11 @@ def _put(table: Table, names: tuple[str, ...]) -> sql.Insert:
     statement = insert(table)
     changes = {name: statement.excluded[name] for name in names}
     return statement.on_conflict_do_update(list(table.primary_key), set_=changes)
+
+
+@cache
+def _delete(table: Table, shape: _Shape) -> sql.Delete:
+    return table.delete().where(*_conditions(table, shape))
 
 
 @cache

@@ -15,7 +15,7 @@ from pyeclib.ec_iface import ECDriver
 INDEXES = 256
 _BLOCK_SYMBOLS = 64  # decoding time grows with the cube of this
 _FRAGMENT_HEADER_BYTES = 80
-_ONE_WAY_FAILURE = 1e-4
+_ONE_WAY_FAILURE = 1e-3
 
 
 class Position(NamedTuple):
@@ -82,7 +82,7 @@ def decode_block(symbols: Mapping[int, bytes]) -> bytes:
 
 
 def one_way_symbols(layout: Layout, block: int, loss: float) -> int:
-    """How many symbols of a block to send, so that one bundle in 10,000 fails at this loss."""
+    """How many symbols of a block to send, so that one bundle in 1,000 fails at this loss."""
     return _enough_symbols(layout.symbols_in(block), loss, _ONE_WAY_FAILURE / layout.blocks)
 
 

@@ -126,6 +126,11 @@ class Link:
         peer = self._peers.get(peer_id)
         return peer.rate_bps if peer else math.inf
 
+    def heard_at(self, peer_id: bytes) -> float:
+        """When fresh traffic last came from the peer, or -inf if none has since this start."""
+        peer = self._peers.get(peer_id)
+        return peer.heard_at if peer else -math.inf
+
     def progress(self, peer_id: bytes) -> tuple[bytes, int, int] | None:
         """The bundle being sent, how many bytes of it the peer has confirmed, and its size."""
         peer = self._peers.get(peer_id)

@@ -61,6 +61,7 @@ class Peer:
         self._address: Address | None = None
         self._told_address: Address | None = None
         self._retry_at = -math.inf
+        self.heard_at = -math.inf
 
     @property
     def in_contact(self) -> bool:
@@ -172,6 +173,7 @@ class Peer:
         # Datagrams that were lost on the way have used the allowance too.
         conversation.note_heard(message, size * max(advance, 0), now)
         if advance > 0:
+            self.heard_at = now
             self._note_address(conversation, address)
             if message.report:
                 conversation.note_report(session, message.report, size, now)

@@ -24,7 +24,7 @@ def awaits_trial(home: Home, tx: Transaction) -> bool:
 
 def is_unpublished(tx: Transaction) -> bool:
     deployed = models.version_in(tx, Slot.DEPLOYED)
-    return deployed is not None and tx.fact("published", [None])[0] != deployed.digest
+    return deployed is not None and tx.fact("published", [None])[0] != deployed.signature
 
 
 def file_is_intact(home: Home, tx: Transaction) -> bool:
@@ -71,6 +71,6 @@ def publish(home: Home) -> None:
         write_atomically(home.paths.deployed, data, mode=SHARED, durable=home.durable)
         fault = command and hooks.run(command, model=home.paths.deployed, version=deployed.number)
         with home.write() as tx:
-            tx.set_fact("published", [deployed.digest, hashlib.sha256(data).digest()])
+            tx.set_fact("published", [deployed.signature, hashlib.sha256(data).digest()])
             if fault:
                 home.log(tx, "deploy", f"deploy.command failed: {fault}")

@@ -2,7 +2,6 @@
 
 import hashlib
 
-import ml_dtypes
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
@@ -37,4 +36,8 @@ def safetensors_file(layout: Layout, weights: Floats, frozen: bytes, version: in
 
 
 def _dtype(entry: Entry) -> np.dtype[np.generic]:
-    return np.dtype(ml_dtypes.bfloat16 if entry.dtype == "bfloat16" else entry.dtype)
+    if entry.dtype == "bfloat16":
+        from ml_dtypes import bfloat16  # Slow to import, and seldom needed.
+
+        return np.dtype(bfloat16)
+    return np.dtype(entry.dtype)

@@ -42,6 +42,7 @@ def close_round(home: Home, *, forced: bool) -> int | None:
             return None
         newest, layout = models.newest(tx), versions.layout_of(tx)
         optimiser, steps = Optimiser.of(tx, newest), versions.load(tx, newest).steps
+        taper = rounds.taper(tx, closing, settings.privacy.runs_per_record)
         recent = tx.latest(schema.updates, _NORMS_REMEMBERED, state="counted")
 
     examined = (_examine(home, update, newest, layout.parameters) for update in closing.updates)
@@ -52,7 +53,7 @@ def close_round(home: Home, *, forced: bool) -> int | None:
     longest = rates.longest_update(settings, layout.parameters)
     longest = min(longest, _LONGEST_NORM * usual_norm or longest)
     change, cycles = _mean(home, sound, closing.weights(), longest, layout.parameters)
-    optimiser = optimiser.after(change, cycles, settings.aggregation.momentum)
+    optimiser = optimiser.after(np.float32(taper) * change, cycles, settings.aggregation.momentum)
     point = Point.nearest(layout, steps, optimiser.ahead(settings.aggregation.look_ahead))
 
     with home.write() as tx:

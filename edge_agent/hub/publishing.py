@@ -1,5 +1,6 @@
 """New versions. The hub learns in floats, and publishes the nearest point on the lattice."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,14 +16,16 @@ from store.transaction import Row, Transaction
 
 KEPT_VERSIONS = 20
 KEPT_OPTIMISERS = 5
+_BRAKING, _RECOVERY, _LOWEST_RATE = 0.5, 1.15, 0.1
 
 
 @dataclass(frozen=True)
 class Optimiser:
-    """`velocity` is the master's movement in one fleet cycle."""
+    """`velocity` is the master's movement in one fleet cycle. `rate` scales every update."""
 
     master: Floats
     velocity: Floats
+    rate: float = 1.0
 
     @classmethod
     def at_rest(cls, weights: Floats) -> "Optimiser":
@@ -33,7 +36,7 @@ class Optimiser:
         if version.optimiser_id is None:
             return cls.at_rest(versions.load(tx, version).weights())
         master, velocity = np.frombuffer(tx.blob(version.optimiser_id), "<f4").reshape(2, -1)
-        return cls(master, velocity)
+        return cls(master, velocity, version.rate)
 
     def after(self, change: Floats, cycles: float, momentum: float) -> "Optimiser":
         """Heavy-ball momentum, for a round that is a fraction of a cycle.
@@ -41,10 +44,21 @@ class Optimiser:
         `change` is the round's mean update. However a cycle is cut into rounds, a steady change
         gives the same steady velocity, so one setting suits every fleet and buffer.
         """
-        kept = momentum**cycles
+        rate = self.rate * (_BRAKING if self._is_overshooting(change) else _RECOVERY) ** cycles
+        rate, kept = min(1.0, max(_LOWEST_RATE, rate)), momentum**cycles
         velocity = np.float32(kept) * self.velocity
-        velocity += np.float32((1 - kept) / (1 - momentum)) * change
-        return Optimiser(self.master + np.float32(cycles) * velocity, velocity)
+        velocity += np.float32(rate * (1 - kept) / (1 - momentum)) * change
+        return Optimiser(self.master + np.float32(cycles) * velocity, velocity, rate)
+
+    def _is_overshooting(self, change: Floats) -> bool:
+        """Whether agents are pulling straight back, by more than noise would explain.
+
+        On an easy task each run goes all the way to the optimum. Momentum and delay then swing
+        the fleet from side to side, unless the hub takes less of each update.
+        """
+        lengths = np.linalg.norm(change) * np.linalg.norm(self.velocity)
+        opposed = min(0.9, max(0.4, 2 / math.sqrt(len(change))))
+        return bool(change @ self.velocity < -opposed * lengths)
 
     def ahead(self, cycles: float) -> Floats:
         """Where the master will be when updates trained from here come back."""
@@ -65,6 +79,7 @@ def publish(
         point,
         optimiser_id=tx.add_blob(state.tobytes()),
         cycle=previous.cycle + cycles if previous else 0.0,
+        rate=optimiser.rate,
         note=note,
     )
     models.point(tx, models.Slot.GLOBAL, number)

@@ -39,7 +39,7 @@ class Pusher:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._calls: dict[bytes, Call] = {}
-        self._stalled: dict[bytes, tuple[object, float]] = {}
+        self._waiting: dict[bytes, tuple[object, float]] = {}
 
     def calls(self, tx: Transaction, now: float, link: Link) -> tuple[dict[bytes, Call], float]:
         newest = models.newest(tx).number
@@ -92,7 +92,7 @@ class Pusher:
         last = history[-1] if history else None
         if last and window.opened <= last.at <= now < last.at + HOUR and last.version == newest:
             return None, min(window.end, last.at + HOUR)
-        if now < (due := self._due(peer, member, window, newest, link)):
+        if now < (due := self._due(member, window, newest, link)):
             return None, min(due, window.end)
         spent = sum(push.size for push in history if abs(now - push.at) < DAY)
         left = self._home.settings(tx).push.bytes_per_day - spent
@@ -104,18 +104,20 @@ class Pusher:
         radio = replace(window.radio, byte_allowance=left)
         return self._call(tx, peer, member, radio, now, window.end), window.end
 
-    def _due(self, peer: Row, member: Row, window: Window, newest: int, link: Link) -> float:
-        now, radio = window.start, window.radio
-        state = window.opened, newest, peer.last_contact_at, link.progress(peer.node_id)
-        if self._stalled.get(peer.node_id, (None,))[0] != state:
-            self._stalled[peer.node_id] = state, now
-        since = min(now, self._stalled[peer.node_id][1])
+    def _due(self, member: Row, window: Window, newest: int, link: Link) -> float:
+        """When the agent will have been quiet for long enough to be taken for silent."""
+        now, radio, waiting = window.start, window.radio, (window.opened, newest)
+        if self._waiting.get(member.peer_id, (None,))[0] != waiting:
+            self._waiting[member.peer_id] = waiting, now
+        since = min(now, self._waiting[member.peer_id][1])
+        heard = now - (self._home.clock().uptime - link.heard_at(member.peer_id))
         if schedules.silences_of(member, now, now + _CLOCK_SLACK):
-            patience = _CLOCK_SLACK
-        else:
-            datagram = 8 * (radio.datagram_bytes or USUAL_DATAGRAM_BYTES) / radio.rate_bps
-            patience = 5 + 6 * (radio.round_trip or _USUAL_ROUND_TRIP) + 24 * datagram
-        return since + min(patience, (window.end - window.opened) / 4)
+            return since + min(_CLOCK_SLACK, (window.end - window.opened) / 4)
+        datagram = 8 * (radio.datagram_bytes or USUAL_DATAGRAM_BYTES) / radio.rate_bps
+        patience = 5 + 6 * (radio.round_trip or _USUAL_ROUND_TRIP) + 24 * datagram
+        if heard > window.opened:
+            return max(since, heard) + patience
+        return since + min(patience, (window.end - window.opened) / 2)
 
     def _call(
         self, tx: Transaction, peer: Row, member: Row, radio: Radio, now: float, until: float

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median_low
+from statistics import fmean, median_low
 
 from edge_agent.hub import schedules
 from edge_agent.hub.intake import BUFFERED
@@ -16,6 +16,7 @@ HALF_LIFE_CYCLES = 3.0
 OLDEST_CYCLES = 10.0
 _MOST_WEIGHT = 3  # times the median agent's
 _ABSENCES_FORGIVEN = 3
+_TAPERED_SHARE = 0.4  # of a record's runs
 
 
 @dataclass(frozen=True)
@@ -55,16 +56,36 @@ def current(tx: Transaction, settings: Aggregation, now: Instant) -> Round:
     return Round(updates, active, last_chance, f"waits for {missing} more of {len(active)} agents")
 
 
+def taper(tx: Transaction, closing: Round, runs_per_record: int) -> float:
+    """The share of its updates that the hub takes, which falls as the fleet's budgets run out.
+
+    The last noise is then the smallest, and the last few agents with budget cannot pull the model
+    towards their own classes.
+    """
+    contributors = {update.peer_id for update in closing.updates}
+    left = [
+        runs_per_record
+        if member.runs_left is None
+        else min(runs_per_record, member.runs_left + (member.peer_id in contributors))
+        for member in _enrolled(tx)
+    ]
+    return min(1.0, fmean(left) / (_TAPERED_SHARE * runs_per_record))
+
+
 def freshness(cycles: float) -> float:
     return float(0.5 ** (cycles / HALF_LIFE_CYCLES))
+
+
+def _enrolled(tx: Transaction) -> list[Row]:
+    revoked = {peer.node_id for peer in tx.all(schema.peers, revoked=True)}
+    return [member for member in tx.all(schema.members) if member.peer_id not in revoked]
 
 
 def _active(
     tx: Transaction, settings: Aggregation, now: Instant, contributors: set[bytes]
 ) -> list[Row]:
     """Agents that have budget left and have reported lately, by the fleet's own rhythm."""
-    revoked = {peer.node_id for peer in tx.all(schema.peers, revoked=True)}
-    members = [member for member in tx.all(schema.members) if member.peer_id not in revoked]
+    members = _enrolled(tx)
     gaps = [member.usual_gap for member in members if member.usual_gap is not None]
     patience = _ABSENCES_FORGIVEN * max(settings.max_wait, median_low(gaps or [0.0]))
     return [

@@ -10,10 +10,8 @@ from collections.abc import Sequence
 
 # Blocks store their spending at each of these, so the list is part of the stored format.
 REPORTED_ORDERS: tuple[float, ...] = (
-    *(half / 4 for half in range(8, 24)),
-    *(half / 2 for half in range(12, 24)),
-    *range(12, 32),
-    *range(32, 64, 2),
+    *(tenths / 10 for tenths in range(15, 110)),
+    *range(11, 64),
     *(64, 80, 96, 128, 160, 192, 256, 384, 512),
 )
 _WHOLE_ORDERS = [int(order) for order in REPORTED_ORDERS if order == int(order)]

@@ -10,6 +10,9 @@ from edge_agent.privacy.budget import REPORTED_ORDERS
 _HALVINGS = 22
 _LOWEST_RATE = 1e-9
 _NOISE_RANGE = (0.3, 1e6)
+# At the low noise that suits a loose tier, a strict one would spend its allowance on next to no
+# records. More noise with a larger batch mends that, and costs only time.
+_STARVED, _MOST_GROWTH = 0.4, 4
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,10 @@ class Share:
     records: int
     order: int
     allowance: float
+
+    def best_rate(self, noise: float, steps: int) -> float:
+        """What the allowance would buy if sampling amplified privacy as it does at high noise."""
+        return min(1.0, noise * math.sqrt(2 * self.allowance / (steps * self.order)))
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,10 @@ def calibrate(shares: Sequence[Share], batch: int, steps: int) -> Calibration:
         return [_highest_rate(noise, steps, share.order, share.allowance) for share in shares]
 
     def fills_batch(noise: float) -> bool:
-        return sum(s.records * rate for s, rate in zip(shares, rates(noise), strict=True)) >= batch
+        pairs = list(zip(shares, rates(noise), strict=True))
+        expected = sum(share.records * rate for share, rate in pairs)
+        starved = any(rate < _STARVED * share.best_rate(noise, steps) for share, rate in pairs)
+        return expected >= batch * (_MOST_GROWTH if starved and len(shares) > 1 else 1)
 
     if batch >= sum(share.records for share in shares):
         noise = max(math.sqrt(steps * s.order / (2 * s.allowance)) for s in shares) * (1 + 1e-9)

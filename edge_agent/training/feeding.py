@@ -1,7 +1,7 @@
 """From stored records to the tensors that the model takes, one record at a time in effect."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -58,6 +58,11 @@ class Feeder:
         """A record that cannot be prepared is left out, so that it cannot stop a run."""
         if self.form.encoding == "array" and self.recipe.prepare is None:
             return self._cast(torch.from_numpy(inputs)), self.targets(targets)
+        if self.form.encoding == "array" and self.recipe.prepare is not None:
+            # vmap keeps records apart as a loop does, at a fraction of the cost, where it can.
+            with suppress(Exception):
+                batched = torch.vmap(self.recipe.prepare, randomness="different")
+                return self._cast(batched(torch.tensor(inputs))), self.targets(targets)
         prepared = {}
         for index, values in enumerate(inputs):
             try:

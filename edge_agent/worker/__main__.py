@@ -1,5 +1,6 @@
 """The worker process: one job, one JSON answer, and it is gone with all its memory."""
 
+import gc
 import json
 import os
 import select
@@ -20,6 +21,8 @@ _WATCH_SECONDS = 0.05
 
 def main() -> None:
     folder, job, arguments, memory = json.loads(sys.argv[1])
+    # Importing torch makes a million lasting objects, which the collector would walk many times.
+    gc.set_threshold(100_000)
     # Whatever a recipe prints goes to the error stream, and cannot spoil the answer.
     answers = os.dup(1)
     os.dup2(2, 1)

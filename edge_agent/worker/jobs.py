@@ -1,6 +1,6 @@
 """The jobs that a worker process can be asked for, by name. Arguments and results are JSON."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
@@ -37,7 +37,7 @@ class Jobs:
 
     def train(self) -> Any:
         with self._alone():
-            return _to_the_end(runs.train(self._home, self._learner, planned=False))
+            return runs.to_the_end(runs.train(self._home, self._learner, planned=False))
 
     def after_courier(self) -> str:
         """What a daemon would do with the bundles just taken in, short of training."""
@@ -88,11 +88,3 @@ def _recipes() -> "ModuleType":
     from edge_agent.worker import recipes
 
     return recipes
-
-
-def _to_the_end(steps: Generator[None, None, Any]) -> Any:
-    while True:
-        try:
-            next(steps)
-        except StopIteration as end:
-            return end.value

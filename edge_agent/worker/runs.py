@@ -58,6 +58,14 @@ def train(
         began = home.clock().uptime
 
 
+def to_the_end(steps: Generator[None, None, Any]) -> Any:
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value
+
+
 def _blocks(home: Home, tx: Transaction, planned: bool) -> list[Row]:
     live = ledger.live_blocks(tx, home.settings(tx).privacy)
     if not live and tx.find(schema.runs):

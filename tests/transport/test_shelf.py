@@ -55,7 +55,7 @@ def test_blocks_tile_the_bundle(size):
 @pytest.mark.parametrize("k", [1, 4, 64])
 def test_a_push_has_just_enough_repair(k):
     count = one_way_symbols(Layout(b"", 100 * k, 100), 0, 0.3)
-    assert binom.cdf(k - 1, count, 0.7) <= 1e-4 < binom.cdf(k - 1, count - 1, 0.7)
+    assert binom.cdf(k - 1, count, 0.7) <= 1e-3 < binom.cdf(k - 1, count - 1, 0.7)
 
 
 def test_a_torn_record_is_asked_for_again_after_a_restart(tmp_path):

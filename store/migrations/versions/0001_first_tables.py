@@ -222,6 +222,7 @@ def upgrade() -> None:
         sa.Column("weights_id", sa.Integer(), nullable=True),
         sa.Column("optimiser_id", sa.Integer(), nullable=True),
         sa.Column("cycle", sa.Float(), nullable=False),
+        sa.Column("rate", sa.Float(), nullable=False),
         sa.Column("passed_trial", sa.Boolean(), nullable=True),
         sa.Column("note", sa.Text(), nullable=False),
         sa.Column("score", sa.Float(), nullable=True),
