@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from edge_agent.errors import BadInput
-from edge_agent.privacy.tiers import DEFAULT_CEILINGS, Tier, parse_tier
+from edge_agent.tiers import DEFAULT_CEILINGS, Tier, parse_tier
 from scheduler.units import DAY, HOUR, format_duration, parse_duration, parse_rate, parse_size
 from transport.udp import split_address
 
@@ -87,8 +87,8 @@ class Training(Section):
 
 
 class Codec(Section):
-    uplink_step: Annotated[float, Field(ge=0.01, le=16)] = 3.0
-    downlink_step: Annotated[float, Field(ge=0.01, le=16)] = 1.0
+    uplink_step: Annotated[float, Field(ge=0.01, le=16)] = 4.0
+    downlink_step: Annotated[float, Field(ge=0.01, le=16)] = 1.5
 
 
 class Aggregation(Section):

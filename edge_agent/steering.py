@@ -7,8 +7,8 @@ from typing import Any
 from edge_agent.agent import updates
 from edge_agent.errors import BadInput, Refused
 from edge_agent.node.home import Home, is_hub, require_agent
-from edge_agent.privacy.tiers import Tier
 from edge_agent.settings import HUB_SECTIONS, Settings, flatten, normalised, resolve
+from edge_agent.tiers import Tier
 from store import outbox, schema
 from store.outbox import State
 from store.transaction import Row, Transaction

@@ -36,6 +36,12 @@ class Level:
     seconds_per_hour: float | None = None
     kinds: tuple[str, ...] | None = None
 
+    def hourly_bytes(self, rate_bps: float) -> float:
+        """The tighter of the two caps, at this rate."""
+        return min(
+            self.bytes_per_hour or math.inf, (self.seconds_per_hour or math.inf) * rate_bps / 8
+        )
+
     def allows(self, kind: str) -> bool:
         return self.mode != Mode.SILENT and (self.kinds is None or kind in self.kinds)
 

@@ -10,8 +10,8 @@ from edge_agent.hub import enrol as hub_enrol
 from edge_agent.node import courier, versions
 from edge_agent.node.clocks import system_clock
 from edge_agent.node.home import Home
-from edge_agent.privacy.tiers import Tier
 from edge_agent.roles import role_of
+from edge_agent.tiers import Tier
 from edge_agent.worker import due, recipes, runs
 from scheduler.clock import Instant
 from store import models, schema

@@ -7,7 +7,7 @@ from edge_agent.errors import BadInput
 from edge_agent.node.home import Home, require_agent
 from edge_agent.node.locks import locked
 from edge_agent.privacy import admission
-from edge_agent.privacy.tiers import Tier
+from edge_agent.tiers import Tier
 from store import records, schema
 from store.files import sync_folder
 

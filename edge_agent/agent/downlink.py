@@ -22,9 +22,7 @@ def take_model(home: Home, tx: Transaction, hub: Row, model: Model) -> None:
         tx.set_fact("fork", model.number)
         home.log(tx, "fork", f"the hub signed a second version {model.number}; was it restored?")
     if model.number <= newest.number or (built := _build(tx, hub, model)) is None:
-        # The hub is wrong about what this agent holds. Told, it sends something that fits.
-        mail.supersede(home, tx, hub, "report")
-        mail.queue(home, tx, hub, Report(versions.manifest_of(newest)))
+        report(home, tx, hub)
         return
 
     manifest, point = built
@@ -39,6 +37,12 @@ def take_model(home: Home, tx: Transaction, hub: Row, model: Model) -> None:
     recent = [version.number for version in tx.latest(schema.versions, _RECENT_KEPT)]
     models.prune(tx, "weights_id", [*recent, tx.fact("delta_start")])
     home.log(tx, "model", f"received version {model.number}")
+
+
+def report(home: Home, tx: Transaction, hub: Row) -> None:
+    """The hub is wrong about what this agent holds. Told, it sends something that fits."""
+    mail.supersede(home, tx, hub, "report")
+    mail.queue(home, tx, hub, Report(versions.manifest_of(models.newest(tx))))
 
 
 def _build(tx: Transaction, hub: Row, model: Model) -> tuple[Manifest, Point] | None:

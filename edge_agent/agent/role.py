@@ -26,6 +26,8 @@ class AgentRole:
         if isinstance(message, Model):
             downlink.take_model(self._home, tx, peer, message)
         updates.learn(self._home, tx, peer, message.outcomes)
+        if any(outcome.state == "baseless" for outcome in message.outcomes):
+            downlink.report(self._home, tx, peer)
 
     def prepare(self, tx: Transaction, peer: Row) -> None:
         announce.announce(self._home, tx, peer)

@@ -20,7 +20,7 @@ from edge_agent.cli.shared import (
     short_time,
 )
 from edge_agent.errors import BadInput
-from edge_agent.privacy.tiers import Tier, parse_tier
+from edge_agent.tiers import Tier, parse_tier
 from scheduler.times import iso
 
 app = group("Add and remove the records that this platform learns from.")

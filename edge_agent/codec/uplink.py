@@ -10,7 +10,7 @@ from edge_agent.codec import planes
 Floats = NDArray[np.float32]
 
 # In multiples of the noise. Past this, most of an update waits in the residual for many rounds.
-COARSEST_STEP = 8.0
+COARSEST_STEP = 5.5
 _COARSENING = 1.2
 
 

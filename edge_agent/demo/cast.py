@@ -18,7 +18,7 @@ from edge_agent.errors import Failure
 from edge_agent.hub import enrol as hub_enrol
 from edge_agent.node import windows
 from edge_agent.node.home import Home
-from edge_agent.privacy.tiers import Tier
+from edge_agent.tiers import Tier
 from edge_agent.training.datasets import read_dataset
 from edge_agent.worker import recipes
 from scheduler.windows import Radio, Repeating
@@ -49,8 +49,8 @@ class Process:
         self._process: subprocess.Popen[bytes] | None = None
 
     @property
-    def is_up(self) -> bool:
-        return self._process is not None
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
 
     def start(self) -> None:
         prctl = ctypes.CDLL(None).prctl
@@ -68,11 +68,13 @@ class Process:
         if self._process and self._process.poll() is not None:
             raise Failure(f"a daemon stopped by itself: {self._log.read_text()[-500:]}")
 
-    def stop(self, how: signal.Signals = signal.SIGTERM) -> None:
-        if self._process:
-            self._process.send_signal(how)
-            self._process.wait(_PATIENCE_SECONDS)
-            self._process = None
+    def stop(self, how: signal.Signals = signal.SIGTERM) -> int | None:
+        """Returns its exit status."""
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        process.send_signal(how)
+        return process.wait(_PATIENCE_SECONDS)
 
 
 @dataclass(frozen=True)

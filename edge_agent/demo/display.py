@@ -26,7 +26,7 @@ def _row(agent: Agent) -> list[str]:
         outlook = Outlook.of(home, tx)
         fields, window = status(outlook), outlook.next_window
         epsilon = max(block.epsilon_spent for block in tx.all(schema.blocks))
-    if not agent.process.is_up:
+    if agent.process.pid is None:
         radio = "[red]killed"
     elif fields["emcon"] == "silent":
         radio = "[yellow]silent"

@@ -18,7 +18,7 @@ class EmulatedRadio:
         self._agent: Address | None = None
         self._up, self._down = (Channel(quality, random.Random()) for _ in range(2))
         self._in_flight: list[tuple[float, bool, bytes]] = []
-        self.datagrams_up = 0
+        self.datagrams_up = self.datagrams_down = 0
         self.bytes = 0
 
     def relay(self) -> None:
@@ -29,6 +29,8 @@ class EmulatedRadio:
                 self.bytes += len(datagram) + IP_UDP_HEADER_BYTES
                 if up:
                     self._agent, self.datagrams_up = source, self.datagrams_up + 1
+                else:
+                    self.datagrams_down += 1
                 for arrival in channel.carry(len(datagram), now):
                     heapq.heappush(self._in_flight, (arrival, up, datagram))
         while self._in_flight and self._in_flight[0][0] <= now:

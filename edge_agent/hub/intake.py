@@ -51,8 +51,11 @@ def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> None:
     if member.alert == _FORKED or any(_contradicts(row, other) for other in relatives):
         tx.update(schema.members, {"peer_id": peer.node_id}, alert=_FORKED)
         conclude(home, tx, row, "forked", _FORKED)
-    elif fault := _fault(tx, update):
-        conclude(home, tx, row, "refused", fault)
+    elif not _knows_base(tx, update):
+        reason = f"it is based on a version {update.base_version} that this hub does not have"
+        conclude(home, tx, row, "baseless", reason)
+    elif update.records == 0:
+        conclude(home, tx, row, "refused", "it claims no records")
 
 
 def conclude(
@@ -76,10 +79,6 @@ def _contradicts(update: Row, other: Row) -> bool:
     return bool(first.sequence == second.sequence or second.parent not in (first.digest, b""))
 
 
-def _fault(tx: Transaction, update: Update) -> str | None:
+def _knows_base(tx: Transaction, update: Update) -> bool:
     base = tx.find(schema.versions, number=update.base_version)
-    if base is None or base.digest[:SHORT_HASH_BYTES] != update.base_digest:
-        return f"it is based on a version {update.base_version} that this hub does not have"
-    if update.records == 0:
-        return "it claims no records"
-    return None
+    return base is not None and base.digest[:SHORT_HASH_BYTES] == update.base_digest

@@ -7,7 +7,7 @@ import cbor2
 from pydantic import Field, TypeAdapter, ValidationError
 
 from edge_agent.errors import BadInput
-from edge_agent.privacy.tiers import Tier
+from edge_agent.tiers import Tier
 
 SHORT_HASH_BYTES = 8
 
@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
     """`detail` is the version that an update went into, or the reason why it went into none."""
 
     sequence: Whole
-    state: Literal["counted", "refused", "expired", "forked"]
+    state: Literal["counted", "refused", "expired", "forked", "baseless"]
     detail: Whole | str
 
 

@@ -128,10 +128,10 @@ class Node:
             if host is None:
                 edges.append(now.wall + _LOOKUP_RETRY)
                 continue
-            contact = self._contact(call, host, now)
+            contact = self._contact(call, host, orders)
             before = self._contacts.get(peer_id)
             # Kept as it was, so that the link sees one unbroken contact.
-            if before and before[0] == call and _same_end(before[1].ends_at, contact.ends_at):
+            if before and before[0] == call and _same_terms(before[1], contact):
                 contact = before[1]
             self._link.open(peer_id, contact, now.uptime)
             contacts[peer_id] = call, contact
@@ -141,15 +141,15 @@ class Node:
         for peer_id in sorted(self._link.in_contact()):
             self._link.wake(peer_id)
 
-    def _contact(self, call: Call, host: str, now: Instant) -> Contact:
-        radio = call.radio
+    def _contact(self, call: Call, host: str, orders: Orders) -> Contact:
+        radio, now = call.radio, orders.anchor
         allowances = [radio.byte_allowance, self._gate.allowance_left()]
         return Contact(
             (host, call.address[1]),
             radio.rate_bps,
             now.uptime + call.until - now.wall,
             radio.round_trip,
-            radio.datagram_bytes,
+            windows.datagram_limit(radio, orders.level),
             call.one_way_loss,
             min((max(0, each) for each in allowances if each is not None), default=None),
         )
@@ -168,5 +168,6 @@ class Node:
         return host
 
 
-def _same_end(one: float, other: float) -> bool:
-    return one == other or abs(one - other) < _STEP_NOTICED
+def _same_terms(old: Contact, new: Contact) -> bool:
+    same_end = old.ends_at == new.ends_at or abs(old.ends_at - new.ends_at) < _STEP_NOTICED
+    return same_end and (old.address, old.datagram_bytes) == (new.address, new.datagram_bytes)

@@ -5,20 +5,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple, replace
 from functools import lru_cache
 
-from scheduler.emcon import Orders
+from scheduler.emcon import Level, Orders
 from scheduler.passes import Passes, Site
 from scheduler.spans import union, without
 from scheduler.units import DAY, HOUR
 from scheduler.windows import Radio, Rule, Window, rule_from_json, rule_to_json, timeline
 from store import schema
 from store.transaction import Transaction
-from transport.contact import Contact
+from transport.contact import MIN_DATAGRAM_BYTES, USUAL_DATAGRAM_BYTES, Contact
 from transport.udp import split_address
 
 Source = tuple[int, Rule, Radio]
 
 # Looking ahead goes by growing stretches, since most questions end at the first window.
 _HORIZONS = (DAY, 4 * DAY, 32 * DAY)
+_DATAGRAMS_IN_A_CAP = 4
 
 _parse_rule = lru_cache(maxsize=4096)(rule_from_json)
 
@@ -78,13 +79,18 @@ def usable(known: Sequence[Source], orders: Orders) -> Iterator[Window]:
 
 def capacity(window: Window, orders: Orders) -> float:
     """Bytes that may go on the air in a window, under the caps now in force."""
-    level, radio, seconds = orders.level, window.radio, window.end - window.start
-    seconds = min(seconds, DAY)
-    hours = math.ceil(seconds / HOUR)
-    limits = [radio.rate_bps / 8 * seconds, radio.byte_allowance]
-    limits.append(level.bytes_per_hour and level.bytes_per_hour * hours)
-    limits.append(level.seconds_per_hour and level.seconds_per_hour * hours * radio.rate_bps / 8)
-    return min(limit for limit in limits if limit is not None)
+    radio, seconds = window.radio, min(window.end - window.start, DAY)
+    capped = orders.level.hourly_bytes(radio.rate_bps) * math.ceil(seconds / HOUR)
+    allowance = math.inf if radio.byte_allowance is None else radio.byte_allowance
+    return min(radio.rate_bps / 8 * seconds, capped, allowance)
+
+
+def datagram_limit(radio: Radio, level: Level) -> int | None:
+    """Small enough that a tight hourly cap lets a few datagrams through, and not none."""
+    cap = level.hourly_bytes(radio.rate_bps) / _DATAGRAMS_IN_A_CAP
+    if cap >= (radio.datagram_bytes or USUAL_DATAGRAM_BYTES):
+        return radio.datagram_bytes
+    return max(MIN_DATAGRAM_BYTES, int(cap))
 
 
 def usual_gap(known: Sequence[Source], wall: float, days: float) -> float | None:

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from edge_agent.privacy.budget import REPORTED_ORDERS, best_order
-from edge_agent.privacy.tiers import Tier
 from edge_agent.settings import Privacy
+from edge_agent.tiers import Tier
 from store import records, schema
 from store.transaction import Row, Transaction
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from edge_agent.errors import Refused
 from edge_agent.privacy.budget import at_order, epsilon_of, renyi_budget
-from edge_agent.privacy.tiers import Tier
 from edge_agent.settings import Privacy
+from edge_agent.tiers import Tier
 from store import schema
 from store.transaction import Row, Transaction
 

@@ -84,7 +84,9 @@ class Promises:
             with member.host.home.read() as tx:
                 sent = tx.all(schema.outbox, kind="update")
                 finished = len(tx.all(schema.runs, state="finished"))
-            states = {update.sequence: update.state for update in arrived}
+            states = {
+                update.sequence: update.state.replace("baseless", "refused") for update in arrived
+            }
             faults = [f"{finished} runs finished as {len(sent)} updates"] * (finished != len(sent))
             copies = Counter(update.sequence for update in arrived)
             faults += [

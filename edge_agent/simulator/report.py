@@ -72,7 +72,7 @@ def _agent(hub: Host, member: Member) -> dict[str, Any]:
         "updates_made": len(made),
         "updates_arrived": len(arrived),
         "updates_counted": states["counted"],
-        "updates_refused": states["refused"] + states["expired"] + states["forked"],
+        "updates_refused": sum(bool(update.reason) for update in arrived),
         "updates_waiting": sum(row.state in outbox.PENDING for row in made.values()),
         "mean_staleness": _mean(staleness),
         "most_staleness": max(staleness, default=None),

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from edge_agent.node.enrolment import check_name
-from edge_agent.privacy.tiers import Tier, parse_tier
 from edge_agent.readers.elements import read_satellites
 from edge_agent.readers.levels import Meaning, level_from
 from edge_agent.readers.settings import read_toml
@@ -23,6 +22,7 @@ from edge_agent.settings import (
     resolve,
     validated,
 )
+from edge_agent.tiers import Tier, parse_tier
 from scheduler.emcon import Level, Mode
 from scheduler.passes import Passes, parse_site
 from scheduler.times import parse_time

@@ -19,8 +19,8 @@ from edge_agent.hub import enrol as hub_enrol
 from edge_agent.learning import Learner, Scores, Stock
 from edge_agent.node import enrolment, versions
 from edge_agent.node.home import Home
-from edge_agent.privacy.tiers import Tier
 from edge_agent.simulator.scenario import Model
+from edge_agent.tiers import Tier
 from edge_agent.training.datasets import Dataset, read_dataset
 from edge_agent.training.learner import RecipeLearner
 from edge_agent.training.recipe import Recipe

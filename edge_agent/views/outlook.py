@@ -80,7 +80,7 @@ class Outlook:
                 return "this window's byte allowance is spent"
         if level.mode == Mode.RESTRICTED:
             radio = window.radio if window else None
-            size = (radio and radio.datagram_bytes) or USUAL_DATAGRAM_BYTES
+            size = (radio and windows.datagram_limit(radio, level)) or USUAL_DATAGRAM_BYTES
             meter = HourMeter(self.home.paths.emcon, self.orders.anchor)
             if not meter.has_room(
                 level, self.orders.anchor, size, 8 * size / radio.rate_bps if radio else 0

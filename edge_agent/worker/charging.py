@@ -9,7 +9,7 @@ from edge_agent.node import versions
 from edge_agent.node.home import Home
 from edge_agent.privacy import ledger
 from edge_agent.privacy.calibration import Calibration, Share, calibrate
-from edge_agent.privacy.tiers import strictest_tier
+from edge_agent.tiers import strictest_tier
 from store import models, schema
 from store.transaction import Row
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from edge_agent.node.home import Home, is_hub, require_hub
 from edge_agent.node.locks import locked
-from edge_agent.privacy.tiers import Tier
+from edge_agent.tiers import Tier
 from edge_agent.worker import due, runs, trial
 from store import models
 from store.models import Slot

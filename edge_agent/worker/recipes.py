@@ -13,7 +13,7 @@ from edge_agent.learning import Stock
 from edge_agent.node import enrolment, versions
 from edge_agent.node.home import Home, require_agent, require_fleet
 from edge_agent.privacy.randomness import Randomness
-from edge_agent.privacy.tiers import Tier
+from edge_agent.tiers import Tier
 from edge_agent.training import weights
 from edge_agent.training.datasets import Dataset, read_dataset
 from edge_agent.training.learner import RecipeLearner

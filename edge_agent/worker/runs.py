@@ -20,7 +20,7 @@ from edge_agent.node import hooks, versions, windows
 from edge_agent.node.home import Home, require_agent, require_fleet
 from edge_agent.node.messages import SHORT_HASH_BYTES, Update
 from edge_agent.privacy import ledger
-from edge_agent.privacy.tiers import strictest_tier
+from edge_agent.tiers import strictest_tier
 from edge_agent.worker import charging
 from store import models, outbox, schema
 from store.models import Slot

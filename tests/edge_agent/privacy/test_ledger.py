@@ -7,10 +7,10 @@ from opacus.accountants import RDPAccountant
 from edge_agent.agent import data
 from edge_agent.agent import enrol as agent_enrol
 from edge_agent.errors import Refused
-from edge_agent.privacy import budget, calibration, ledger
-from edge_agent.privacy.tiers import Tier
-from edge_agent.steering import change_setting
 from edge_agent.learning import Stock
+from edge_agent.privacy import budget, calibration, ledger
+from edge_agent.steering import change_setting
+from edge_agent.tiers import Tier
 from edge_agent.worker.recipes import learner_of
 from tests.support import Bench, blobs, rows, train, weights
 

@@ -11,8 +11,8 @@ from edge_agent.codec import uplink
 from edge_agent.errors import BadInput, Refused
 from edge_agent.node import messages
 from edge_agent.privacy import ledger
-from edge_agent.privacy.tiers import Tier
 from edge_agent.steering import change_setting, set_paused, steer_bundle
+from edge_agent.tiers import Tier
 from edge_agent.training.recipe import Recipe
 from edge_agent.worker.runs import to_the_end
 from store.outbox import State

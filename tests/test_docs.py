@@ -1,0 +1,59 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+
+from edge_agent.cli.main import app
+from edge_agent.readers.levels import read_levels
+from edge_agent.readers.settings import read_toml
+from edge_agent.settings import Settings, normalised, resolve
+from edge_agent.training.recipe import Recipe
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings
+            ]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_and_options_in_the_docs_exist(page):
+    for line in re.findall(
+        r"(?:^|`)edge-agent (?:--home \S+ )?([a-z][^`\n#]*)", page.read_text(), re.MULTILINE
+    ):
+        command, words = get_command(app), shlex.split(line)
+        while words and hasattr(command, "commands"):
+            assert words[0] in command.commands, line
+            command = command.commands[words.pop(0)]
+        known = {name for parameter in command.params for name in parameter.opts} | {"--help"}
+        assert {word.split("=")[0] for word in words if word.startswith("--")} <= known, line
+
+
+def test_every_setting_is_documented():
+    documented = set(
+        re.findall(r"^\| `(\w+\.\w+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    )
+    assert documented == {
+        f"{name}.{key}" for name, keys in Settings().model_dump().items() for key in keys
+    }
+
+
+def test_the_examples_load_and_the_example_fleet_shows_the_defaults():
+    def settings(name):
+        return resolve(normalised(read_toml(ROOT / "configs" / name)), None, name).model_dump()
+
+    assert settings("fleet.toml") == Settings().model_dump() != settings("fashion.toml")
+    assert len(read_levels(ROOT / "configs/emcon-levels.toml")) == 4
+    for path in (ROOT / "configs/recipes").glob("*.py"):
+        assert list(Recipe.from_file(path).build().parameters())
