@@ -29,9 +29,9 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_and_options_in_the_docs_exist(page):
-    for line in re.findall(
-        r"(?:^|`)edge-agent (?:--home \S+ )?([a-z][^`\n#]*)", page.read_text(), re.MULTILINE
-    ):
+    text = page.read_text()
+    typed = re.findall(r"`([^`\n]+)`", text) + "".join(text.split("```")[1::2]).splitlines()
+    for line in re.findall(r"(?m)^edge-agent (?:--home \S+ )?([a-z][^\n#]*)", "\n".join(typed)):
         command, words = get_command(app), shlex.split(line)
         while words and hasattr(command, "commands"):
             assert words[0] in command.commands, line

@@ -302,7 +302,10 @@ def test_settings_keep_their_types_and_can_be_unset(cli, agent):
 
 
 def test_training_keeps_to_its_threads_and_its_memory(cli, tmp_path):
-    hungry = "import os, time\nprint('threads', torch.get_num_threads())\nif 'HUNGRY' in os.environ: x = torch.ones(200_000_000); time.sleep(60)"
+    hungry = (
+        "import os, time\nprint('threads', torch.get_num_threads())\n"
+        "if 'HUNGRY' in os.environ: x = torch.ones(200_000_000); time.sleep(60)"
+    )
     agent = Bench(tmp_path, recipe_of("nn.Linear(8, 3)", hungry), real_time=True).agent(records=50)
     cli(agent, "config", "set", "resources.threads", "1")
     cli(agent, "config", "set", "resources.memory", "700MB")

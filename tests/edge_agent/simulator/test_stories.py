@@ -122,8 +122,8 @@ def test_a_silent_agent_deploys_model_after_model_at_thirty_percent_loss(simulat
     seen = []
 
     def watch(fleet):
+        home, air = fleet.members[2].host.home, fleet.members[2].air
         for day in (1, 2, 3, 4):
-            home, air = fleet.members[2].host.home, fleet.members[2].air
             fleet.world.at(
                 day * DAY + 7200,
                 lambda: seen.append(

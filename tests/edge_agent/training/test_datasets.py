@@ -124,7 +124,7 @@ def test_without_classes_labels_must_fit_the_outputs(tmp_path):
 
 @pytest.mark.parametrize("whole", [False, True])
 def test_regression_with_a_loss_of_its_own(tmp_path, whole):
-    loss = "def loss(output, target): return nn.functional.mse_loss(output[:, 0], target, reduction='none')"
+    loss = "def loss(out, y): return nn.functional.mse_loss(out[:, 0], y, reduction='none')"
     bench = Bench(tmp_path, recipe_of("nn.Linear(8, 1)", loss))
     home, (x, _) = bench.agent(), blobs(2000)
     np.savez(tmp_path / "r.npz", x=x, y=np.rint(2 * x[:, 0]).astype(int) if whole else 2 * x[:, 0])
