@@ -32,6 +32,7 @@ _LONGEST_SLEEP = 2.0
 _RETRY_SECONDS = 2.0
 _LONGEST_WORKER_REST = 900.0
 _WATCHDOG_SECONDS = 10.0
+_HOOK_RETRY_SECONDS = 30.0
 
 
 def run(home: Home) -> None:
@@ -58,6 +59,7 @@ class Daemon:
         self._worker_allowed_at = 0.0
         self._hooks = ThreadPoolExecutor(1)
         self._announced: object = None
+        self._announce_again_at = math.inf
         self._last_fault = ""
         self._pinged_at = -math.inf
         with suppress(FileExistsError):
@@ -97,6 +99,9 @@ class Daemon:
             self._complain(error)
             wake_at = self._home.clock().uptime + _RETRY_SECONDS
         now = self._home.clock().uptime
+        if now >= self._announce_again_at:
+            self._announce_again_at = math.inf
+            self._hooks.submit(self._announce_emcon)
         if now - self._pinged_at > _WATCHDOG_SECONDS:
             self._pinged_at = now
             _notify_systemd("WATCHDOG=1")
@@ -144,8 +149,9 @@ class Daemon:
 
     def _keep_house(self) -> None:
         self._last_fault = ""
-        if self._node.level != self._announced:
-            self._announced = self._node.level
+        terms = self._node.level, self._home.own_settings().get("emcon")
+        if terms != self._announced:
+            self._announced = terms
             self._hooks.submit(self._announce_emcon)
         hooks.log_emcon_changes(self._home)
         with self._home.read() as tx:
@@ -155,8 +161,10 @@ class Daemon:
             self._echoed = entry.id
 
     def _announce_emcon(self) -> None:
+        self._announce_again_at = math.inf
         if fault := hooks.announce_emcon(self._home):
             log.error("%s", fault)
+            self._announce_again_at = self._home.clock().uptime + _HOOK_RETRY_SECONDS
 
     def _complain(self, error: Exception) -> None:
         """A full disk or a bad setting may pass, so the daemon stays, and says it once."""

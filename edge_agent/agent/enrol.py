@@ -1,5 +1,6 @@
 """Becoming a member: making keys and a request, then taking in the grant."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ def init(home: Home, name: str, request: Path, *, new_keys: bool = False) -> Non
     enrolment.check_name(name)
     if not request.parent.is_dir() and request.parent != home.paths.folder:
         raise BadInput(f"there is no folder {request.parent} to write the request in")
+    if request.parent.is_dir() and not os.access(request.parent, os.W_OK):
+        raise BadInput(f"the request cannot be written in {request.parent}")
     if request.is_dir():
         raise BadInput(f"{request} is a folder; name a file for the request")
     if home.exists:

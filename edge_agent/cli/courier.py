@@ -41,7 +41,8 @@ def import_bundles(context: typer.Context, media: Media) -> None:
     if tally.kinds:
         say(f"Took in {_listed(tally.kinds)}.")
     elif not tally.faults:
-        say("Nothing here is new." if tally.seen_before else "Nothing here is for this node.")
+        empty = f"Nothing in {media} is for this node. Is it the right stick, and mounted?"
+        say("Nothing here is new." if tally.seen_before else empty)
     for fault in tally.faults:
         say(fault, "skipped ", sys.stderr)
     if tally.kinds.keys() & {"update", "model", "report"}:

@@ -1,6 +1,7 @@
 """Between a flat vector of weights and named tensors, with no need for torch."""
 
 import hashlib
+from importlib import import_module
 
 import numpy as np
 import safetensors.numpy
@@ -37,7 +38,5 @@ def safetensors_file(layout: Layout, weights: Floats, frozen: bytes, version: in
 
 def _dtype(entry: Entry) -> np.dtype[np.generic]:
     if entry.dtype == "bfloat16":
-        from ml_dtypes import bfloat16  # Slow to import, and seldom needed.
-
-        return np.dtype(bfloat16)
+        import_module("ml_dtypes")  # It teaches NumPy the name, and is slow to import.
     return np.dtype(entry.dtype)

@@ -20,7 +20,7 @@ from edge_agent.node import windows
 from edge_agent.node.home import Home
 from edge_agent.tiers import Tier
 from edge_agent.training.datasets import read_dataset
-from edge_agent.worker import recipes
+from edge_agent.worker import recipes, runs
 from scheduler.windows import Radio, Repeating
 from transport.emulation import Quality
 
@@ -129,6 +129,8 @@ class Cast:
         )
         home.save_settings({key: SETTINGS[key] for key in ("link", "resources")})
         recipes.add_data(home, self.learner, self._folder / f"{name}.npz", Tier.UNCLASSIFIED)
+        # The first run is made here, as `edge-agent train` would, since torch is already loaded.
+        runs.to_the_end(runs.train(home, lambda: self.learner, planned=False))
         rule = Repeating(turn * PERIOD_SECONDS / len(NAMES), WINDOW_SECONDS, PERIOD_SECONDS)
         with home.write() as tx:
             windows.add(tx, [(rule, Radio(LINK.rate_bps, LINK.round_trip, _DATAGRAM_BYTES))])

@@ -34,6 +34,11 @@ def found(
     authority_file: Path | None = None,
 ) -> None:
     layout, weights, frozen = model
+    # An installer may have left settings here, such as the command that works the firewall.
+    earlier = home.own_settings()
+    own_settings = earlier | {
+        name: earlier.get(name, {}) | keys for name, keys in own_settings.items()
+    }
     settings = resolve(own_settings, None, "the settings")
     round_change = settings.codec.downlink_step * rates.planned_noise(settings, layout.parameters)
     point = Point.nearest(layout, choose_steps(layout, weights, round_change), weights)

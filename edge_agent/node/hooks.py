@@ -4,9 +4,11 @@ import os
 import signal
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 from edge_agent.node.home import Home
 from edge_agent.node.locks import locked
+from scheduler.emcon import Orders
 from store import audit
 from store.errors import StoreError
 from store.files import write_atomically
@@ -40,22 +42,33 @@ def run(command: str, **variables: object) -> str | None:
 
 
 def announce_emcon(home: Home) -> str | None:
-    """Run `emcon.command` if the level is not the one that it was last run for in this boot."""
-    command = home.own_settings().get("emcon", {}).get("command")
-    if not command:
-        return None
-    marker = home.paths.hooks / "emcon"
+    """Run `emcon.command` unless it has already succeeded for this level, in this boot."""
     with locked(home.paths.hooks):
         orders = home.orders.read().orders
-        state = f"{orders.anchor.boot} {orders.level.name} {orders.level.mode} {command}".encode()
-        if marker.exists() and marker.read_bytes() == state:
+        if (command := emcon_command_owed(home, orders)) is None:
             return None
-        marker.unlink(missing_ok=True)
+        _marker(home).unlink(missing_ok=True)
         fault = run(command, emcon=orders.level.mode, level=orders.level.name)
         if fault is None:
             with suppress(OSError):
-                write_atomically(marker, state, durable=False)
+                write_atomically(_marker(home), _announced(orders, command), durable=False)
     return fault and f"emcon.command failed: {fault}"
+
+
+def emcon_command_owed(home: Home, orders: Orders) -> str | None:
+    command: str | None = home.own_settings().get("emcon", {}).get("command")
+    with suppress(FileNotFoundError):
+        if command and _marker(home).read_bytes() == _announced(orders, command):
+            return None
+    return command or None
+
+
+def _marker(home: Home) -> Path:
+    return home.paths.hooks / "emcon"
+
+
+def _announced(orders: Orders, command: str) -> bytes:
+    return f"{orders.anchor.boot} {orders.level.name} {orders.level.mode} {command}".encode()
 
 
 def log_emcon_changes(home: Home) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from edge_agent.agent import deployment, planner
-from edge_agent.node import windows
+from edge_agent.node import hooks, windows
 from edge_agent.node.emcon import clock_doubt
 from edge_agent.privacy import ledger
 from edge_agent.views.outlook import Outlook, window_fields
@@ -74,6 +74,8 @@ def _warnings(outlook: Outlook, fields: dict[str, Any]) -> Iterator[str]:
         yield f"The clock is in doubt: {doubt}. Check it, then run `clock confirm`."
     if not outlook.running:
         yield "The daemon is not running. Start its service, or `edge-agent run`."
+    if hooks.emcon_command_owed(outlook.home, outlook.orders):
+        yield "emcon.command has not run for this level. Check the radio or firewall by hand."
     if fields["disk_free_bytes"] < LOW_DISK_BYTES:
         yield f"Only {format_size(fields['disk_free_bytes'])} of disk is free. Make room."
     if fault := tx.fact("worker_fault"):

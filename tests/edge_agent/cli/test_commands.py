@@ -352,3 +352,18 @@ def test_a_file_s_name_cannot_steer_the_terminal(cli, bench, agent, tmp_path):
     np.savez(tmp_path / "\x1b[2J.npz", **dict(zip("xy", blobs(5, seed=99), strict=True)))
     add_file(agent, tmp_path / "\x1b[2J.npz")
     assert "?[2J.npz" in cli(agent, "data", "list")
+
+
+def test_status_says_when_the_emcon_command_has_failed(cli, agent):
+    def warned():
+        return any("emcon.command" in each for each in cli(agent, "status", "--json")["warnings"])
+
+    for command, fails in (("exit 4", True), ("true", False)):
+        cli(agent, "config", "set", "emcon.command", command)
+        assert ("exit status 4" in cli(agent, "emcon", "set", "silent")) == warned() == fails
+
+
+def test_founding_a_hub_keeps_settings_that_an_installer_left(tmp_path):
+    (tmp_path / "hub").mkdir()
+    (tmp_path / "hub/settings.toml").write_text('emcon.command = "true"\nlink.hub = "10.0.0.1:9"')
+    assert len(flatten(Bench(tmp_path).hub.own_settings())) == 3
