@@ -6,8 +6,8 @@ import os
 import select
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from edge_agent.agent import deployment
 from edge_agent.errors import Failure, Refused
@@ -23,6 +23,7 @@ from edge_agent.roles import role_of
 from store import schema
 from store.errors import StoreError
 from transport.errors import TransportError
+from transport.identity import Identity
 from transport.udp import Port, split_address
 
 log = logging.getLogger(__name__)
@@ -32,12 +33,11 @@ _LONGEST_SLEEP = 2.0
 _RETRY_SECONDS = 2.0
 _LONGEST_WORKER_REST = 900.0
 _WATCHDOG_SECONDS = 10.0
-_HOOK_RETRY_SECONDS = 30.0
 
 
 def run(home: Home) -> None:
     with ExitStack() as stack:
-        role = role_of(home)
+        home.paths.require_node()
         try:
             stack.enter_context(locked(home.paths.folder, wait=False))
         except BlockingIOError:
@@ -45,21 +45,20 @@ def run(home: Home) -> None:
         os.environ["RES_OPTIONS"] = f"timeout:{LOOKUP_SECONDS:.0f} attempts:1"
         port = _open_port(home)
         stack.callback(port.close)
-        Daemon(home, Node(home, role, port.send, port.look_up), port).serve()
+        Daemon(home, port).serve()
 
 
 class Daemon:
-    def __init__(self, home: Home, node: Node, port: Port) -> None:
+    def __init__(self, home: Home, port: Port) -> None:
         self._home = home
-        self._node = node
         self._port = port
+        self._start_node()
         self._stopping = False
         self._worker: Worker | None = None
         self._worker_rest = 0.0
         self._worker_allowed_at = 0.0
-        self._hooks = ThreadPoolExecutor(1)
-        self._announced: object = None
-        self._announce_again_at = math.inf
+        self._announcer = hooks.EmconAnnouncer(home)
+        self._attended_at = -math.inf
         self._last_fault = ""
         self._pinged_at = -math.inf
         with suppress(FileExistsError):
@@ -72,7 +71,8 @@ class Daemon:
         signal.set_wakeup_fd(self._doorbell)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
-        with self._home.write() as tx:
+        # Even with a full disk it starts, to keep time and to work the radio's switch.
+        with suppress(StoreError), self._home.write() as tx:
             self._home.log(tx, "daemon", f"started, on UDP port {self._port.number}")
             if not is_hub(tx) and not deployment.file_is_intact(self._home, tx):
                 tx.set_fact("published", None)
@@ -85,23 +85,22 @@ class Daemon:
             if self._worker:
                 self._worker.stop()
             self._node.stop()
-            self._hooks.shutdown(cancel_futures=True)
+            self._announcer.stop()
         with suppress(StoreError), self._home.write() as tx:
             self._home.log(tx, "daemon", "stopped")
 
     def _turn(self) -> None:
-        try:
-            plans = self._node.plans_made
+        wake_at = self._home.clock().uptime + _RETRY_SECONDS
+        level, plans = self._node.level, self._node.plans_made
+        with self._surviving():
             wake_at = min(self._node.advance(), self._start_worker())
             if self._node.plans_made != plans:
                 self._keep_house()
-        except Exception as error:
-            self._complain(error)
-            wake_at = self._home.clock().uptime + _RETRY_SECONDS
         now = self._home.clock().uptime
-        if now >= self._announce_again_at:
-            self._announce_again_at = math.inf
-            self._hooks.submit(self._announce_emcon)
+        if self._node.level != level or now - self._attended_at >= _RETRY_SECONDS:
+            self._attended_at = now
+            with self._surviving():
+                self._attend_to_emcon()
         if now - self._pinged_at > _WATCHDOG_SECONDS:
             self._pinged_at = now
             _notify_systemd("WATCHDOG=1")
@@ -112,17 +111,17 @@ class Daemon:
             *filter(None, [self._worker]),
         ]
         ready, _, _ = select.select(sources, [], [], min(max(0.0, wake_at - now), _LONGEST_SLEEP))
-        try:
+        with self._surviving():
             if self._doorbell in ready:
                 os.read(self._doorbell, 4096)
+                if self._home.paths.identity.read_bytes() != self._keys:
+                    self._start_node()
                 self._node.notice_change()
             if self._worker in ready:
                 self._collect_worker()
             if self._port in ready:
                 for datagram, address in self._port.receive():
                     self._node.receive(datagram, address)
-        except Exception as error:
-            self._complain(error)
 
     def _start_worker(self) -> float:
         """Returns when to look again."""
@@ -149,10 +148,6 @@ class Daemon:
 
     def _keep_house(self) -> None:
         self._last_fault = ""
-        terms = self._node.level, self._home.own_settings().get("emcon")
-        if terms != self._announced:
-            self._announced = terms
-            self._hooks.submit(self._announce_emcon)
         hooks.log_emcon_changes(self._home)
         with self._home.read() as tx:
             news = [entry for entry in tx.latest(schema.audit, 20) if entry.id > self._echoed]
@@ -160,31 +155,43 @@ class Daemon:
             log.info("%s: %s", entry.event, entry.message)
             self._echoed = entry.id
 
-    def _announce_emcon(self) -> None:
-        self._announce_again_at = math.inf
-        if fault := hooks.announce_emcon(self._home):
+    def _attend_to_emcon(self) -> None:
+        """Apart from planning, so that a fault there cannot leave a radio on through silence."""
+        if fault := self._announcer.attend():
             log.error("%s", fault)
-            self._announce_again_at = self._home.clock().uptime + _HOOK_RETRY_SECONDS
+            with self._home.write() as tx:
+                if [entry.message for entry in tx.latest(schema.audit, 1)] != [fault]:
+                    self._home.log(tx, "hook", fault)
 
-    def _complain(self, error: Exception) -> None:
+    def _start_node(self) -> None:
+        self._keys = self._home.paths.identity.read_bytes()
+        self._home.identity = Identity.from_bytes(self._keys)
+        self._node = Node(self._home, role_of(self._home), self._port.send, self._port.look_up)
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
         """A full disk or a bad setting may pass, so the daemon stays, and says it once."""
-        if str(error) != self._last_fault:
-            self._last_fault = str(error)
-            failure = as_failure(error)
-            log.error("%s", failure or "unexpected fault", exc_info=None if failure else error)
+        try:
+            yield
+        except Exception as error:
+            if str(error) != self._last_fault:
+                self._last_fault = str(error)
+                failure = as_failure(error)
+                log.error("%s", failure or "unexpected fault", exc_info=None if failure else error)
 
 
 def _open_port(home: Home) -> Port:
     """An agent keeps the port that it first got, since the hub sends there during silence."""
-    with home.write() as tx:
+    with home.read() as tx:
         listen = home.settings(tx).link.listen or (USUAL_LISTEN if is_hub(tx) else "0.0.0.0:0")
-        host, number = split_address(listen)
-        try:
-            port = Port((host, number or tx.fact("port", 0)))
-        except TransportError as error:
-            if number:
-                raise Failure(str(error)) from None
-            port = Port((host, 0))
+        (host, number), kept = split_address(listen), tx.fact("port", 0)
+    try:
+        port = Port((host, number or kept))
+    except TransportError as error:
+        if number:
+            raise Failure(str(error)) from None
+        port = Port((host, 0))
+    with suppress(StoreError), home.write() as tx:
         tx.set_fact("port", port.number)
     return port
 

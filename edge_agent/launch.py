@@ -10,7 +10,7 @@ from edge_agent.errors import BadInput, Failure, Refused
 from edge_agent.node.home import Home
 from edge_agent.settings import Resources
 
-_NICENESS = 10
+_NICENESS = 5
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 

@@ -53,12 +53,20 @@ SILENT = Level("silent", Mode.SILENT)
 
 @dataclass(frozen=True)
 class Order:
-    """`when` is None for an order given as a duration, which is all countdown."""
+    """`when` is None for an order given as a duration, which is all countdown.
+
+    An order is kept until it has ended by the monotonic clock too, in `lingers` seconds. A boot
+    with the calendar far ahead then cannot erase one that has yet to begin.
+    """
 
     id: int
     level: Level
     when: Once | Repeating | None
     countdown: float = 0.0
+    lingers: float = 0.0
+
+    def lingering(self, wall: float) -> "Order":
+        return replace(self, lingers=self.when.end - wall if isinstance(self.when, Once) else 0.0)
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,10 @@ class Orders:
         passed = now.surely_since(self.anchor)
         step = now.step_since(self.anchor)
         jumped = abs(step) > STEP_TOLERANCE
-        timed = [replace(order, countdown=order.countdown - passed) for order in self.timed]
+        timed = [
+            replace(order, countdown=order.countdown - passed, lingers=order.lingers - passed)
+            for order in self.timed
+        ]
         doubted = self.jump is not None and self.jump.shuts_gate
         if not doubted:
             # After a jump, only what was over by the old clock is over.
@@ -97,7 +108,10 @@ class Orders:
 
     def confirmed(self) -> "Orders":
         """The operator vouches for the clock, so the calendar alone times what it names."""
-        timed = (replace(order, countdown=0.0) if order.when else order for order in self.timed)
+        timed = (
+            replace(order, countdown=0.0).lingering(self.anchor.wall) if order.when else order
+            for order in self.timed
+        )
         return Orders(self.standing, self.anchor, tuple(timed)).at(self.anchor)
 
     @property
@@ -161,6 +175,6 @@ def _wound(order: Order, wall: float) -> Order:
 
 
 def _is_over(order: Order, wall: float) -> bool:
-    if order.countdown > 0 or isinstance(order.when, Repeating):
+    if order.countdown > 0 or order.lingers > _INSTANT or isinstance(order.when, Repeating):
         return False
     return order.when is None or order.when.end <= wall

@@ -137,6 +137,7 @@ versions = Table(
     _blob("optimiser_id"),
     _required("cycle", Float, 0.0),
     _required("rate", Float, 1.0),
+    _required("withdrawn", Boolean, False),
     Column("passed_trial", Boolean),
     _required("note", Text, ""),
     Column("score", Float),

@@ -6,6 +6,7 @@ import time
 import numpy as np
 
 from edge_agent.agent import enrol as agent_enrol
+from edge_agent.agent import planner
 from edge_agent.hub import enrol as hub_enrol
 from edge_agent.node import courier, versions
 from edge_agent.node.clocks import system_clock
@@ -118,6 +119,13 @@ def train(home, planned=False):
 
 def settle(home):
     due.settle(home, lambda: recipes.learner_of(home))
+
+
+def plan(home):
+    """Seconds until the next planned run."""
+    orders = home.orders.read().orders
+    with home.read() as tx:
+        return planner.plan(home, tx, orders).start - orders.anchor.wall
 
 
 def rows(home, table, **where):

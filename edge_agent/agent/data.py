@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from edge_agent.agent import updates
 from edge_agent.errors import BadInput
 from edge_agent.node.home import Home, require_agent
 from edge_agent.node.locks import locked
@@ -72,7 +73,7 @@ def _try_adding(
             return None
         terms = admission.fresh_terms(home.settings(tx).privacy, tier)
         common = {"added_at": home.clock().wall, "source": source, "form": form}
-        added = []
+        added, held = [], []
         for heir, indices, file in groups:
             chosen, heir_to = [hashes[index] for index in indices], old.get(heir or 0)
             block_id = admission.open_block(
@@ -81,6 +82,7 @@ def _try_adding(
             block = tx.get(schema.blocks, id=block_id)
             if file is None:
                 home.log(tx, "data", f"retired {block.records:,} records, now said to be {tier}")
+                held += updates.hold_back(home, tx, heir or 0, f"it used records that are {tier}")
                 continue
             home.log(tx, "data", f"added block {block_id}: {block.records:,} {block.tier} records")
             added.append(
@@ -91,6 +93,7 @@ def _try_adding(
     return {
         "blocks": added,
         "added": sum(block["records"] for block in added),
+        "held_updates": held,
         "duplicates": verdict.duplicates,
         "tightened": verdict.tightened,
         "retired": sum(map(len, verdict.retiring.values())),

@@ -33,6 +33,7 @@ def init(home: Home, name: str, request: Path, *, new_keys: bool = False) -> Non
             require_agent(tx)
             if new_keys:
                 _leave_fleet(home, tx, "this agent's keys were replaced")
+                tx.set_fact("halted_at", None)
                 home.make_keys()
             tx.set_fact("name", name)
     else:
@@ -62,12 +63,7 @@ def join(
             _leave_fleet(home, tx, "this agent joined another hub")
             _forget_models(tx)
             tx.set_fact("hub_address", None)
-        if tx.fact("halted"):
-            # Its ledger may have gone back, so what is in it can never safely be used again.
-            tx.update(schema.blocks, {}, retired=True)
-            tx.set_fact("halted", None)
-        if grant.last_sequence > tx.fact("last_update", [0])[0]:
-            tx.set_fact("last_update", [grant.last_sequence, b""])
+        _mend_history(home, tx, grant)
         tx.put(
             schema.peers, node_id=hub.node_id, name="hub", public_identity=grant.hub, revoked=False
         )
@@ -98,17 +94,32 @@ def join(
     }
 
 
+def _mend_history(home: Home, tx: Transaction, grant: Grant) -> None:
+    """A hub that has had more updates from these keys than this home made knows it for a copy."""
+    if tx.fact("halted") and grant.last_sequence < tx.fact("halted_at", 0):
+        raise BadInput("this grant is older than the hub's stop; get a new one with `hub enroll`")
+    made = tx.fact("last_update", [0])[0]
+    if tx.fact("halted") or grant.last_sequence > made:
+        tx.update(schema.blocks, {}, retired=True)
+        updates.abandon_run(home, tx, "this home was restored or cloned")
+        tx.set_fact("halted", None)
+        tx.set_fact("last_update", [max(made, grant.last_sequence), b""])
+        home.log(tx, "fork", "this home's ledger may have gone back, so every block is retired")
+
+
 def _leave_fleet(home: Home, tx: Transaction, reason: str) -> None:
     for row in outbox.pending(tx):
         updates.abandon(home, tx, row, outbox.State.DROPPED, reason)
-    tx.update(schema.runs, {"state": "running"}, state="abandoned")
-    models.clear(tx, models.Slot.TRAINING)
+    updates.abandon_run(home, tx, reason)
+    # No outcome can reach it now, so it must not wait for one.
+    unanswered = {"kind": "update", "state": outbox.State.DELIVERED}
+    tx.update(schema.outbox, unanswered, reason=f"its outcome is unknown, because {reason}")
+    tx.update(schema.blocks, {}, trained_on=None)
     tx.update(schema.peers, {}, revoked=True, link_state=None)
 
 
 def _forget_models(tx: Transaction) -> None:
     models.forget_all(tx)
     updates.clear_residual(tx)
-    tx.update(schema.blocks, {}, trained_on=None)
-    for fact in ("delta_start", "deploy_held", "fork"):
+    for fact in ("delta_start", "deploy_held", "fork", "halted_at"):
         tx.set_fact(fact, None)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from edge_agent.node import windows
 from edge_agent.node.home import Home
 from edge_agent.privacy import ledger
-from scheduler.clock import Instant
+from scheduler.clock import EARLIEST_PLAUSIBLE, Instant
 from scheduler.emcon import Orders
 from scheduler.plan import plan_run
 from scheduler.times import format_time
@@ -44,18 +44,24 @@ def plan(home: Home, tx: Transaction, orders: Orders) -> Plan:
         return Plan(math.inf, reason)
     settings = home.settings(tx)
     if veto := tx.fact("veto"):
-        wait = settings.resources.veto_retry - now.since(Instant(*veto[0]))
+        wait = settings.resources.veto_retry - _age(Instant(*veto[0]), now)
         if wait > 0:
             return Plan(now.wall + wait, f"is vetoed by resources.veto_command: {veto[1]}")
     last = tx.find(schema.runs)
     if last and last.state == "running":
         return Plan(now.wall, f"is at step {last.steps_done} of {last.steps}")
 
-    wait = settings.training.min_interval - now.since(Instant(*last.started)) if last else 0.0
+    wait = settings.training.min_interval - _age(Instant(*last.started), now) if last else 0.0
     usable = ((window.start, window.end) for window in windows.usable(windows.sources(tx), orders))
     planned = plan_run(now.wall + max(0.0, wait), run_seconds(tx, settings.training.steps), usable)
     when = "is due now" if planned.start <= now.wall else f"starts at {format_time(planned.start)}"
     return Plan(planned.start, when)
+
+
+def _age(then: Instant, now: Instant) -> float:
+    """Where a wrong clock hides it, long ago: or a platform with short boots would never train."""
+    hidden = then.boot != now.boot and not EARLIEST_PLAUSIBLE <= then.wall <= now.wall
+    return math.inf if hidden else now.since(then)
 
 
 def _obstacle(home: Home, tx: Transaction) -> str | None:

@@ -31,6 +31,8 @@ class AgentRole:
 
     def prepare(self, tx: Transaction, peer: Row) -> None:
         announce.announce(self._home, tx, peer)
+        if updates.give_up_waiting(self._home, tx):
+            downlink.report(self._home, tx, peer)
 
     def delivered(self, tx: Transaction, row: Row) -> None:
         if row.kind == "update":

@@ -7,9 +7,13 @@ from edge_agent.node import mail, messages
 from edge_agent.node.home import Home
 from edge_agent.node.messages import SHORT_HASH_BYTES, Outcome, Update
 from edge_agent.privacy import ledger
-from store import outbox, schema
+from scheduler.units import DAY
+from store import models, outbox, schema
 from store.outbox import State
 from store.transaction import Row, Transaction
+
+_OUTCOME_PATIENCE = 7 * DAY
+_UNANSWERED = "its receipt came back, but no outcome has followed"
 
 
 def queue(home: Home, tx: Transaction, run_id: int, update: Update) -> int:
@@ -49,10 +53,46 @@ def abandon(home: Home, tx: Transaction, row: Row, state: State, reason: str) ->
         ledger.allow_another_run(tx, row.details["run"], row.base_version)
 
 
+def abandon_run(home: Home, tx: Transaction, reason: str) -> None:
+    """End the run in progress, if there is one, with no update. Its charge stands."""
+    if run := tx.find(schema.runs, state="running"):
+        ledger.allow_another_run(tx, run.id, models.numbers(tx)[models.Slot.TRAINING])
+        tx.update(schema.runs, {"id": run.id}, state="abandoned")
+        models.clear(tx, models.Slot.TRAINING)
+        home.log(tx, "train", f"run {run.id} was abandoned: {reason}")
+
+
+def hold_back(home: Home, tx: Transaction, block_id: int, reason: str) -> list[int]:
+    """Keep whatever was learned from a block, and has not yet left, from leaving by itself."""
+    runs = {charge.run_id for charge in tx.all(schema.charges, block_id=block_id)}
+    if tx.find(schema.runs, id=tuple(runs), state="running"):
+        abandon_run(home, tx, reason)
+    clear_residual(tx)
+    waiting = tx.all(schema.outbox, state=State.WAITING, kind="update")
+    held = [row.id for row in waiting if row.details["run"] in runs]
+    for number in held:
+        tx.update(schema.outbox, {"id": number}, state=State.HELD)
+        home.log(tx, "outbox", f"update {number} held: {reason}")
+    return held
+
+
+def give_up_waiting(home: Home, tx: Transaction) -> bool:
+    """A restored hub has forgotten the last update, and would wait for ever for another."""
+    last = tx.find(schema.outbox, sequence=tx.fact("last_update", [0])[0])
+    if last is None or last.state != State.DELIVERED or last.reason == _UNANSWERED:
+        return False
+    if abs(home.clock().wall - last.settled_at) < _OUTCOME_PATIENCE:
+        return False
+    tx.update(schema.outbox, {"id": last.id}, reason=_UNANSWERED)
+    ledger.allow_another_run(tx, last.details["run"], last.base_version)
+    return True
+
+
 def learn(home: Home, tx: Transaction, peer: Row, outcomes: Iterable[Outcome]) -> None:
     for outcome in outcomes:
         if outcome.state == "forked" and not tx.fact("halted"):
             tx.set_fact("halted", outcome.detail)
+            tx.set_fact("halted_at", outcome.sequence)
             home.log(tx, "fork", f"training is stopped: {outcome.detail}")
         row = tx.find(schema.outbox, sequence=outcome.sequence, peer_id=peer.node_id)
         if row is None or row.state in (State.COUNTED, State.REFUSED, State.EXPIRED):

@@ -61,6 +61,8 @@ def add(
     for key, sentence in notes.items():
         if report[key]:
             say(sentence.format(count(report[key], "record")))
+    for update in report["held_updates"]:
+        say(f"Update {update} used them, and is held. Use `outbox drop` or `outbox release`.")
     return None
 
 

@@ -96,7 +96,7 @@ def release(context: typer.Context, bundle: Id) -> None:
 def drop(context: typer.Context, bundle: Id) -> None:
     """Discard a bundle. The privacy budget that an update cost stays spent."""
     begun = _steer(context, bundle, "dropped")
-    say(f"Bundle {bundle} is dropped." + " Its sending had begun, so it may have arrived." * begun)
+    say(f"Bundle {bundle} is dropped." + " It had begun to leave, so it may still arrive." * begun)
 
 
 def _steer(context: typer.Context, bundle: int, state: str) -> bool:
@@ -104,4 +104,5 @@ def _steer(context: typer.Context, bundle: int, state: str) -> bool:
     from store.outbox import State
 
     with changing(context) as home:
-        return bool(steer_bundle(home, bundle, State(state)).begun)
+        row = steer_bundle(home, bundle, State(state))
+    return bool(row.begun or row.reason)

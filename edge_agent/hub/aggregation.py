@@ -42,7 +42,7 @@ def close_round(home: Home, *, forced: bool) -> int | None:
             return None
         newest, layout = models.newest(tx), versions.layout_of(tx)
         optimiser, steps = Optimiser.of(tx, newest), versions.load(tx, newest).steps
-        taper = rounds.taper(tx, closing, settings.privacy.runs_per_record)
+        taper = rounds.taper(tx, closing, settings, now)
         recent = tx.latest(schema.updates, _NORMS_REMEMBERED, state="counted")
 
     examined = (_examine(home, update, newest, layout.parameters) for update in closing.updates)
@@ -72,8 +72,11 @@ def close_round(home: Home, *, forced: bool) -> int | None:
 
 def _examine(home: Home, update: Row, newest: Row, parameters: int) -> _Sound | None:
     with home.read() as tx:
-        staleness = newest.cycle - tx.get(schema.versions, number=update.base_version).cycle
-    if staleness > rounds.OLDEST_CYCLES + 1e-9:
+        base = tx.get(schema.versions, number=update.base_version)
+    staleness = newest.cycle - base.cycle
+    if base.withdrawn:
+        state, reason = "expired", f"its base, version {base.number}, was rolled back"
+    elif staleness > rounds.OLDEST_CYCLES + 1e-9:
         state, reason = "expired", f"it was {staleness:.0f} fleet cycles old"
     else:
         try:

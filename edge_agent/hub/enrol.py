@@ -63,6 +63,10 @@ def enrol(
 ) -> list[dict[str, str]]:
     """All of the requests, or none."""
     asking = dict.fromkeys(enrolment.read_request(path) for path in requests)
+    names_of: dict[bytes, str] = {}
+    for name, agent in asking:
+        if (other := names_of.setdefault(agent.node_id, name)) != name:
+            raise BadInput(f"{other} and {name} have the same keys; each needs a home of its own")
     with home.write() as tx:
         require_hub(tx)
         authority = _authority(home, tx, authority_file)

@@ -41,10 +41,15 @@ def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> None:
         last_reported=now,
         # Two updates in one window must not make an agent seem to report every few seconds.
         usual_gap=max(gap, 0.7 * (member.usual_gap or 0.0)) if member.updates_received else None,
-        records=update.records,
         epsilon=max(update.epsilon, member.epsilon or 0.0),
-        runs_left=update.runs_left,
     )
+    # The newest is sent first, so an older one may come after it.
+    if all(
+        other.sequence <= update.sequence
+        for other in tx.latest(schema.updates, 8, peer_id=peer.node_id)
+    ):
+        latest = {"records": update.records, "runs_left": update.runs_left}
+        tx.update(schema.members, {"peer_id": peer.node_id}, **latest)
     home.log(tx, "update", f"received update {update.sequence} from {peer.name}")
 
     row = tx.get(schema.updates, id=update_id)

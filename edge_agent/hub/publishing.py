@@ -101,6 +101,11 @@ def republish(home: Home, tx: Transaction, number: int, note: str) -> int:
     return publish(home, tx, versions.load(tx, version), Optimiser.of(tx, version), 0.0, note)
 
 
+def withdraw(tx: Transaction, numbers: range) -> None:
+    """Updates trained on these would carry some of what was rolled back into the next version."""
+    tx.update(schema.versions, {"number": tuple(numbers)}, withdrawn=True)
+
+
 def is_behind_its_agents(tx: Transaction) -> bool:
     """A hub restored from a copy must number its versions past those that agents already hold."""
     return bool(tx.fact("highest_seen", -1) >= models.newest(tx).number)

@@ -7,7 +7,7 @@ from statistics import fmean, median_low
 
 from edge_agent.hub import schedules
 from edge_agent.hub.intake import BUFFERED
-from edge_agent.settings import Aggregation
+from edge_agent.settings import Aggregation, Settings
 from scheduler.clock import Instant
 from store import schema
 from store.transaction import Row, Transaction
@@ -16,6 +16,7 @@ HALF_LIFE_CYCLES = 3.0
 OLDEST_CYCLES = 10.0
 _MOST_WEIGHT = 3  # times the median agent's
 _ABSENCES_FORGIVEN = 3
+_ABSENCES_REMEMBERED = 30
 _TAPERED_SHARE = 0.4  # of a record's runs
 
 
@@ -56,20 +57,26 @@ def current(tx: Transaction, settings: Aggregation, now: Instant) -> Round:
     return Round(updates, active, last_chance, f"waits for {missing} more of {len(active)} agents")
 
 
-def taper(tx: Transaction, closing: Round, runs_per_record: int) -> float:
+def taper(tx: Transaction, closing: Round, settings: Settings, now: Instant) -> float:
     """The share of its updates that the hub takes, which falls as the fleet's budgets run out.
 
     The last noise is then the smallest, and the last few agents with budget cannot pull the model
-    towards their own classes.
+    towards their own classes. Agents long spent are forgotten, so those with new data go on.
     """
-    contributors = {update.peer_id for update in closing.updates}
+    contributors, most = (
+        {update.peer_id for update in closing.updates},
+        settings.privacy.runs_per_record,
+    )
+    members = _enrolled(tx)
+    remembered = _ABSENCES_REMEMBERED * _rhythm(members, settings.aggregation)
     left = [
-        runs_per_record
+        most
         if member.runs_left is None
-        else min(runs_per_record, member.runs_left + (member.peer_id in contributors))
-        for member in _enrolled(tx)
+        else min(most, member.runs_left + (member.peer_id in contributors))
+        for member in members
+        if member.peer_id in contributors or now.since(Instant(*member.last_reported)) < remembered
     ]
-    return min(1.0, fmean(left) / (_TAPERED_SHARE * runs_per_record))
+    return min(1.0, fmean(left) / (_TAPERED_SHARE * most))
 
 
 def freshness(cycles: float) -> float:
@@ -81,13 +88,18 @@ def _enrolled(tx: Transaction) -> list[Row]:
     return [member for member in tx.all(schema.members) if member.peer_id not in revoked]
 
 
+def _rhythm(members: Sequence[Row], settings: Aggregation) -> float:
+    """How long an agent usually takes to report again."""
+    gaps = [member.usual_gap for member in members if member.usual_gap is not None]
+    return float(max(settings.max_wait, median_low(gaps or [0.0])))
+
+
 def _active(
     tx: Transaction, settings: Aggregation, now: Instant, contributors: set[bytes]
 ) -> list[Row]:
     """Agents that have budget left and have reported lately, by the fleet's own rhythm."""
     members = _enrolled(tx)
-    gaps = [member.usual_gap for member in members if member.usual_gap is not None]
-    patience = _ABSENCES_FORGIVEN * max(settings.max_wait, median_low(gaps or [0.0]))
+    patience = _ABSENCES_FORGIVEN * _rhythm(members, settings)
     return [
         member
         for member in members

@@ -15,6 +15,7 @@ from transport import bundle, courier
 from transport.errors import TransportError
 
 _RECEIPTS_REPEATED = 256
+_EXPORTED = "a courier has a copy"
 
 
 @dataclass
@@ -43,6 +44,7 @@ def export(home: Home, desk: Desk, media: Path) -> Tally:
             desk.prepare(tx, peer)
             rows = tx.all(schema.outbox, state=outbox.State.WAITING, peer_id=peer.node_id)
             bundles = [(row, tx.blob(row.blob_id)) for row in rows]
+            tx.update(schema.outbox, {"id": tuple(row.id for row in rows)}, reason=_EXPORTED)
             received = tx.latest(schema.inbox, _RECEIPTS_REPEATED, peer_id=peer.node_id)
         for row, data in bundles:
             write(peer.node_id, f"{row.id:08}", row.kind, data)

@@ -16,7 +16,7 @@ def set_standing(book: OrderBook, level: Level) -> Policy:
         changed = replace(policy, orders=replace(policy.orders, standing=level))
         return changed.noting(f"set to {describe_level(level)}")
 
-    return book.change(edit)
+    return book.change(edit, must_save=level.mode != Mode.SILENT)
 
 
 def add_order(book: OrderBook, level: Level, when: Once | Repeating | float) -> Policy:
@@ -29,7 +29,7 @@ def add_order(book: OrderBook, level: Level, when: Once | Repeating | float) -> 
 
     def edit(policy: Policy) -> Policy:
         if isinstance(when, Once | Repeating):
-            order = Order(policy.next_id, level, when)
+            order = Order(policy.next_id, level, when).lingering(policy.orders.anchor.wall)
         else:
             order = Order(policy.next_id, level, None, when)
         orders = policy.orders

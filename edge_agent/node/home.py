@@ -53,14 +53,21 @@ class Home:
         for folder in self.paths.subfolders:
             # Other programs read the deployed model, and nothing else.
             folder.mkdir(0o755 if folder == self.paths.deployed.parent else 0o700, exist_ok=True)
-        self.orders.start()
-        self.make_keys()
-        self.database = Database.create(self.paths.database, durable=self.durable)
-        with self.write() as tx:
-            tx.set_fact("role", role)
-            tx.set_fact("name", name)
-            self.log(tx, "node", f"made {role} {name}, {self.identity.public.fingerprint}")
-            yield tx
+        try:
+            self.orders.start()
+            self.make_keys()
+            self.database = Database.create(self.paths.database, durable=self.durable)
+            with self.write() as tx:
+                tx.set_fact("role", role)
+                tx.set_fact("name", name)
+                self.log(tx, "node", f"made {role} {name}, {self.identity.public.fingerprint}")
+                yield tx
+        except BaseException:
+            # There is no ledger yet to protect, and half a node would refuse a second try.
+            self.close()
+            self.paths.database.unlink(missing_ok=True)
+            self.paths.identity.unlink(missing_ok=True)
+            raise
 
     def make_keys(self) -> None:
         self.identity = Identity.generate(self.random_bytes)

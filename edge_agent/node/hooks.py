@@ -1,19 +1,23 @@
 """The operator's own commands, run when something changes."""
 
+import math
 import os
 import signal
 import subprocess
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from edge_agent.errors import BadInput
 from edge_agent.node.home import Home
 from edge_agent.node.locks import locked
-from scheduler.emcon import Orders
+from scheduler.emcon import Level, Orders
 from store import audit
 from store.errors import StoreError
 from store.files import write_atomically
 
 TIMEOUT_SECONDS = 60.0
+_RETRY_SECONDS = 30.0
 
 
 def run(command: str, **variables: object) -> str | None:
@@ -47,28 +51,67 @@ def announce_emcon(home: Home) -> str | None:
         orders = home.orders.read().orders
         if (command := emcon_command_owed(home, orders)) is None:
             return None
-        _marker(home).unlink(missing_ok=True)
+        _mark(home, "running", command)
         fault = run(command, emcon=orders.level.mode, level=orders.level.name)
         if fault is None:
-            with suppress(OSError):
-                write_atomically(_marker(home), _announced(orders, command), durable=False)
+            _mark(home, _state(orders), command)
     return fault and f"emcon.command failed: {fault}"
 
 
 def emcon_command_owed(home: Home, orders: Orders) -> str | None:
-    command: str | None = home.own_settings().get("emcon", {}).get("command")
+    last_state, _, last_command = "", "", ""
     with suppress(FileNotFoundError):
-        if command and _marker(home).read_bytes() == _announced(orders, command):
-            return None
-    return command or None
+        last_state, _, last_command = _marker(home).read_text().partition("\n")
+    try:
+        command: str | None = home.own_settings().get("emcon", {}).get("command")
+    except BadInput:
+        command = last_command  # A typo in the settings must not leave the radio on.
+    return command if command and (last_state, last_command) != (_state(orders), command) else None
 
 
 def _marker(home: Home) -> Path:
     return home.paths.hooks / "emcon"
 
 
-def _announced(orders: Orders, command: str) -> bytes:
-    return f"{orders.anchor.boot} {orders.level.name} {orders.level.mode} {command}".encode()
+def _mark(home: Home, state: str, command: str) -> None:
+    try:
+        write_atomically(_marker(home), f"{state}\n{command}".encode(), durable=False)
+    except OSError:
+        _marker(home).unlink(missing_ok=True)
+
+
+def _state(orders: Orders) -> str:
+    return f"{orders.anchor.boot} {orders.level.name} {orders.level.mode}"
+
+
+class EmconAnnouncer:
+    """Runs `emcon.command` for the daemon, on a thread, so that a slow modem stalls nothing."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._thread = ThreadPoolExecutor(1)
+        self._running: Future[str | None] | None = None
+        self._tried: tuple[Level | None, float] = None, -math.inf
+
+    def attend(self) -> str | None:
+        """Call often. Returns the fault of a try that has just failed."""
+        if self._running is not None:
+            if not self._running.done():
+                return None
+            finished, self._running = self._running, None
+            if fault := finished.result():
+                return fault
+        orders = self._home.orders.read().orders
+        level, retry_at = self._tried
+        if (orders.level != level or orders.anchor.uptime >= retry_at) and emcon_command_owed(
+            self._home, orders
+        ):
+            self._tried = orders.level, orders.anchor.uptime + _RETRY_SECONDS
+            self._running = self._thread.submit(announce_emcon, self._home)
+        return None
+
+    def stop(self) -> None:
+        self._thread.shutdown()
 
 
 def log_emcon_changes(home: Home) -> None:

@@ -93,7 +93,7 @@ class Node:
         orders = self._home.orders.keep_time().orders
         now = self._planned = orders.anchor
         self.level = orders.level
-        horizon = now.wall + (COUNTDOWN_SAVED_EVERY if orders.in_force else _LONGEST_PLAN)
+        horizon = now.wall + (COUNTDOWN_SAVED_EVERY if orders.timed else _LONGEST_PLAN)
         edges = [orders.next_change(horizon)]
 
         with self._home.write() as tx:

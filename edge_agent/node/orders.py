@@ -74,9 +74,10 @@ class OrderBook:
             orders = replace(orders, standing=SILENT)
         return replace(stored, orders=orders)
 
-    def change(self, edit: Callable[[Policy], Policy]) -> Policy:
+    def change(self, edit: Callable[[Policy], Policy], *, must_save: bool = True) -> Policy:
+        """Standing silence need not be saved, since the missing permit is that order."""
         with locked(self._folder):
-            policy = edit(self._noting_jump(self.read()))
+            policy = edit(self._noting_time(self.read()))
             self._permit.unlink(missing_ok=True)
             try:
                 if self._durable:
@@ -85,7 +86,7 @@ class OrderBook:
                 if policy.orders.standing.mode != Mode.SILENT:
                     self._allow()
             except OSError as error:
-                if policy.orders.standing.mode != Mode.SILENT:
+                if must_save:
                     raise Failure(
                         f"the order could not be saved ({error.strerror}), so this node is now "
                         "silent until an order can be"
@@ -97,16 +98,21 @@ class OrderBook:
         policy = self.read()
         if policy.readable and _worth_saving(self._stored().orders, policy.orders):
             with suppress(OSError), locked(self._folder):
-                policy = self._noting_jump(self.read())
+                policy = self._noting_time(self.read())
                 self._save(policy)
         return policy
 
-    def _noting_jump(self, policy: Policy) -> Policy:
-        jump = policy.orders.jump
-        if jump is None or jump == self._stored().orders.jump:
-            return policy
-        effect = "; silent until the clock is confirmed" if jump.shuts_gate else ""
-        return policy.noting(f"the clock {jump}{effect}")
+    def _noting_time(self, policy: Policy) -> Policy:
+        """Journal what has happened by itself since the last save."""
+        before, now = self._stored().orders, policy.orders
+        if now.jump is not None and now.jump != before.jump:
+            effect = "; silent until the clock is confirmed" if now.jump.shuts_gate else ""
+            policy = policy.noting(f"the clock {now.jump}{effect}")
+        was, is_now = ({order.id: order for order in each.in_force} for each in (before, now))
+        for number in sorted(was.keys() ^ is_now.keys()):
+            event = "began" if number in is_now else "ended"
+            policy = policy.noting(f"order {number} {event}; the level is {now.level.name}")
+        return policy
 
     def _stored(self) -> Policy:
         try:
@@ -135,7 +141,7 @@ def _worth_saving(stored: Orders, current: Orders) -> bool:
         stored.jump != current.jump
         or stored.anchor.boot != current.anchor.boot
         or counting(stored) != counting(current)
-        or age >= (COUNTDOWN_SAVED_EVERY if current.in_force else DAY)
+        or age >= (COUNTDOWN_SAVED_EVERY if current.timed else DAY)
     )
 
 
@@ -156,7 +162,8 @@ def _parse(fields: dict[str, Any]) -> Policy:
 
 def _order(fields: dict[str, Any]) -> Order:
     when = fields["when"] and (Repeating if "period" in fields["when"] else Once)(**fields["when"])
-    return Order(int(fields["id"]), _level(fields["level"]), when, float(fields["countdown"]))
+    counts = float(fields["countdown"]), float(fields["lingers"])
+    return Order(int(fields["id"]), _level(fields["level"]), when, *counts)
 
 
 def _level(fields: dict[str, Any]) -> Level:

@@ -1,17 +1,23 @@
 """Signed model versions in the store."""
 
+from contextlib import suppress
+
 import cbor2
 
 from edge_agent.codec import tensors
 from edge_agent.codec.lattice import Point
 from edge_agent.codec.layout import Layout
-from edge_agent.errors import Failure
+from edge_agent.errors import BadInput, Failure
 from edge_agent.node.messages import Manifest
 from store import schema
 from store.transaction import Row, Transaction
 from transport.identity import Identity, PublicIdentity
 
 _CONTEXT = b"model"
+
+
+class Damaged(Failure):
+    """A stored version is no longer the one that was signed."""
 
 
 def layout_of(tx: Transaction) -> Layout:
@@ -55,10 +61,11 @@ def save(tx: Transaction, at: float, manifest: Manifest, point: Point, **columns
 
 def load(tx: Transaction, version: Row) -> Point:
     """Checked against the signed digest, so that a rotten disk cannot pass for a model."""
-    point = Point.from_snapshot(layout_of(tx), tx.blob(version.weights_id))
-    if point.digest() != version.digest:
-        raise Failure(f"version {version.number} in the store is damaged")
-    return point
+    with suppress(BadInput, cbor2.CBORError, TypeError, ValueError):
+        point = Point.from_snapshot(layout_of(tx), tx.blob(version.weights_id))
+        if point.digest() == version.digest:
+            return point
+    raise Damaged(f"version {version.number} in the store is damaged")
 
 
 def export(tx: Transaction, version: Row) -> bytes:

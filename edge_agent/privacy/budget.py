@@ -7,6 +7,7 @@ order decides when it retires, and the other orders serve only to report what it
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 # Blocks store their spending at each of these, so the list is part of the stored format.
 REPORTED_ORDERS: tuple[float, ...] = (
@@ -22,6 +23,7 @@ def renyi_budget(epsilon: float, delta: float, order: float) -> float:
     return epsilon + (math.log(delta) + math.log(order)) / (order - 1) - math.log1p(-1 / order)
 
 
+@cache
 def best_order(epsilon: float, delta: float) -> int:
     """A Gaussian's divergence grows with the order, so this is the one that buys the most runs."""
     return max(_WHOLE_ORDERS, key=lambda order: renyi_budget(epsilon, delta, order) / order)

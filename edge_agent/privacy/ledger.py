@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from edge_agent.errors import Refused
-from edge_agent.privacy.budget import at_order, epsilon_of, renyi_budget
+from edge_agent.privacy.budget import at_order, best_order, epsilon_of, renyi_budget
 from edge_agent.settings import Privacy
 from edge_agent.tiers import Tier
 from store import schema
@@ -20,10 +20,19 @@ class Charge:
     cost: Sequence[float]
 
 
+def order_of(block: Row, privacy: Privacy) -> int:
+    """Fixed from the first charge on. Until then it follows a ceiling that was lowered."""
+    return int(block.renyi_order) if block.runs else best_order(*_guarantee(block, privacy))
+
+
 def total_budget(block: Row, privacy: Privacy) -> float:
-    """At the block's own order. Settings made stricter since it was added bind it too."""
+    return renyi_budget(*_guarantee(block, privacy), order_of(block, privacy))
+
+
+def _guarantee(block: Row, privacy: Privacy) -> tuple[float, float]:
+    """Settings made stricter since the block was added bind it too."""
     epsilon = min(block.epsilon_ceiling, privacy.ceiling(Tier(block.tier)))
-    return renyi_budget(epsilon, min(block.delta, privacy.delta), block.renyi_order)
+    return epsilon, min(block.delta, privacy.delta)
 
 
 def allowance(block: Row, privacy: Privacy) -> float:
@@ -48,12 +57,14 @@ def charge(tx: Transaction, privacy: Privacy, run_id: int, charges: Sequence[Cha
     for each in charges:
         block = tx.get(schema.blocks, id=each.block_id)
         spent = [before + more for before, more in zip(block.renyi_spent, each.cost, strict=True)]
-        if block.retired or not at_order(spent, block.renyi_order) <= total_budget(block, privacy):
+        order = order_of(block, privacy)
+        if block.retired or not at_order(spent, order) <= total_budget(block, privacy):
             raise Refused(f"this run would take block {block.id} past its privacy ceiling")
         tx.insert(schema.charges, block_id=block.id, run_id=run_id, sample_rate=each.sample_rate)
         tx.update(
             schema.blocks,
             {"id": block.id},
+            renyi_order=order,
             renyi_spent=spent,
             epsilon_spent=epsilon_of(spent, block.delta),
             runs=block.runs + 1,

@@ -46,7 +46,7 @@ class Dataset:
         return (self.form.encode(self.sources[index], self.targets[index]) for index in indices)
 
     def hashes(self, key: bytes) -> list[bytes]:
-        """Of the values alone, so that no other file type, dtype, shape or label hides a copy."""
+        """Of the values alone, so that no other file type, dtype or label hides a copy."""
         keyed = hashlib.blake2b(key=key, digest_size=HASH_BYTES)
 
         def digest(values: NDArray[np.float32]) -> bytes:
@@ -64,6 +64,7 @@ class Dataset:
             some = np.asarray(self.inputs(range(start, min(len(self), start + at_once + 1))))
             # Adding zero turns -0.0 into 0.0.
             values = some.astype("<f4", order="C") + np.float32(0)
+            _scale_to_bytes(values.reshape(len(values), -1))
             if values.ndim == 4 and values.shape[1] == 3:
                 # A grey picture is the same record whether it was saved with one channel or three.
                 yield from (each[0] if (each == each[0]).all() else each for each in values)
@@ -106,6 +107,14 @@ def read_dataset(
     classes = tuple(recipe.classes) if recipe.classes else None
     form = Form(encoding, dtype, shape, targets.dtype.str, targets.shape[1:], classes)
     return Dataset(form, sources, targets, columns)
+
+
+def _scale_to_bytes(records: NDArray[np.float32]) -> None:
+    """Pixels saved from 0 to 1 are the same record as the picture that they came from."""
+    scaled = records.clip(-1, 2) * np.float32(255)
+    whole = np.rint(scaled)
+    are_pixels = ((records >= 0) & (records <= 1) & (abs(scaled - whole) < 1e-4)).all(axis=1)
+    records[are_pixels] = whole[are_pixels]
 
 
 def _by_recipe(recipe: Recipe, path: Path) -> tuple[Any, NDArray[Any]]:

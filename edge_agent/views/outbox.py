@@ -13,7 +13,8 @@ def waiting(outlook: Outlook) -> list[dict[str, Any]]:
     ahead: dict[bytes, int] = {}
     listed = []
     for row in outbox.pending(outlook.tx):
-        listed.append(_fields(outlook, row, _why(outlook, row, ahead.get(row.peer_id))))
+        reasons = _why(outlook, row, ahead.get(row.peer_id)), row.reason
+        listed.append(_fields(outlook, row, "; ".join(filter(None, reasons))))
         if row.state == State.WAITING and outlook.orders.level.allows(row.kind):
             ahead.setdefault(row.peer_id, row.id)
     return listed

@@ -20,7 +20,7 @@ def open_run(home: Home, blocks: Sequence[Row]) -> None:
     training, tier = settings.training, strictest_tier(block.tier for block in blocks)
 
     def terms(block: Row) -> tuple[int, float]:
-        return block.renyi_order, ledger.allowance(block, settings.privacy)
+        return ledger.order_of(block, settings.privacy), ledger.allowance(block, settings.privacy)
 
     sizes: Counter[tuple[int, float]] = Counter()
     for block in blocks:

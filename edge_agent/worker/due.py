@@ -13,12 +13,15 @@ from store import models, schema
 
 def do_due_work(home: Home, make_learner: Callable[[], Learner]) -> Iterator[None]:
     """Yields after each training step."""
-    settle(home, make_learner)
-    with home.read() as tx:
-        orders = home.orders.read().orders
-        due = not is_hub(tx) and planner.plan(home, tx, orders).start <= orders.anchor.wall
-    if due:
-        yield from runs.train(home, make_learner, planned=True)
+    try:
+        settle(home, make_learner)
+    finally:
+        # A model that cannot be tried or deployed is no reason to stop learning.
+        with home.read() as tx:
+            orders = home.orders.read().orders
+            due = not is_hub(tx) and planner.plan(home, tx, orders).start <= orders.anchor.wall
+        if due:
+            yield from runs.train(home, make_learner, planned=True)
 
 
 def settle(home: Home, make_learner: Callable[[], Learner]) -> None:
@@ -48,6 +51,7 @@ def roll_back(home: Home, make_learner: Callable[[], Learner], version: int) -> 
     with home.write() as tx:
         require_hub(tx)
         number = publishing.republish(home, tx, version, f"rolled back to version {version}")
+        publishing.withdraw(tx, range(version + 1, number))
     score_on_holdout(home, make_learner)
     return number
 

@@ -80,8 +80,9 @@ def _descend(
 ) -> Generator[None, None, tuple[bool, dict[str, Any] | None]]:
     """Returns whether to end here; if not, the run has moved to a newer version."""
     with home.write() as tx:
+        _running(tx)
         _restart_if_wanted(home, tx)
-        run = tx.get(schema.runs, state="running")
+        run = _running(tx)
         base = tx.get(schema.versions, number=models.numbers(tx)[Slot.TRAINING])
         weights, saved = versions.load(tx, base).weights(), models.progress(tx)
         rates = [
@@ -90,9 +91,7 @@ def _descend(
             if (block := tx.get(schema.blocks, id=charge.block_id)).file and block.records
         ]
         if not rates:
-            tx.update(schema.runs, {"id": run.id}, state="abandoned")
-            models.clear(tx, Slot.TRAINING)
-            home.log(tx, "train", f"run {run.id} was abandoned: its records were removed")
+            updates.abandon_run(home, tx, "its records were removed")
     if not rates:
         raise Refused("the interrupted run's records were removed, so it was abandoned")
     progress = np.zeros_like(weights) if saved is None else np.frombuffer(saved, "<f4")
@@ -107,10 +106,11 @@ def _descend(
             continue
         looked_at = now
         with home.read() as tx:
+            _running(tx)
             paused, outdated = planned and tx.fact("paused"), _should_restart(home, tx)
         if paused or outdated or now - saved_at >= _CHECKPOINT_SECONDS:
             with home.write() as tx:
-                tx.get(schema.runs, id=run.id, state="running")
+                _running(tx)
                 models.point(
                     tx, Slot.TRAINING, base.number, descent.change().astype("<f4").tobytes()
                 )
@@ -133,7 +133,7 @@ def _finish(home: Home, run: Row, base: Row, change: Floats, began: float) -> di
     """The update, its residual and the end of the checkpoint are one transaction."""
     orders = home.orders.read().orders
     with home.write() as tx:
-        tx.get(schema.runs, id=run.id, state="running")
+        _running(tx)
         settings, tiers = home.settings(tx), [run.tier]
         if kept := updates.residual(tx):
             change = change + np.frombuffer(kept[0], "<f4")
@@ -190,6 +190,12 @@ def released_noise(run: Row) -> float:
     kept = 1 / (1 + run.learning_rate * run.proximal_mu)
     steps = range(1, run.steps - run.steps_discarded + 1)
     return float(each_step * math.sqrt(sum(kept ** (2 * age) for age in steps)))
+
+
+def _running(tx: Transaction) -> Row:
+    if (run := tx.find(schema.runs, state="running")) is None:
+        raise Refused("the run was abandoned; `edge-agent log` says why")
+    return run
 
 
 def _should_restart(home: Home, tx: Transaction) -> bool:

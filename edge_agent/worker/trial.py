@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -40,10 +41,17 @@ def try_newest(
             weights = versions.load(tx, version).weights()
         return learner.score(weights, stocks, TRIAL_RECORDS)
 
-    new, present = score(newest), score(deployed)
-    fallback = score(last_good) if last_good else None
-    present_is_good = fallback is None or not _falls_short(present, fallback, 0.0)
-    best = present if fallback is None or _mean(present) >= _mean(fallback) else fallback
+    def reference(version: Row | None) -> Scores | None:
+        """One that has been damaged on disk is no standard, and must not block its successor."""
+        with suppress(versions.Damaged):
+            return score(version) if version else None
+        return None
+
+    new, present, fallback = score(newest), reference(deployed), reference(last_good)
+    present_is_good = present is not None and not (
+        fallback and _falls_short(present, fallback, 0.0)
+    )
+    best = max(filter(None, (present, fallback)), key=_mean, default=new)
     broken = not new.finite_weights or bool(
         (np.isfinite(best.losses) & ~np.isfinite(new.losses)).any()
     )

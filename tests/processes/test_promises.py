@@ -238,3 +238,18 @@ def test_the_daemon_tells_systemd_that_it_is_ready_and_alive(bench, tmp_path, mo
         finally:
             daemon.stop()
     assert said == [b"READY=1", b"WATCHDOG=1"]
+
+
+def test_a_running_daemon_takes_up_new_keys(field, tmp_path):
+    field = field()
+    open_link(field)
+    field.start(field.agent_daemon)
+    command(field.hub, "hub", "revoke", "truck")
+    command(
+        field.agent, "init", "--name", "truck", "--out", tmp_path / "truck.request", "--new-keys"
+    )
+    renewed = field.bench.home("truck")
+    field.bench.enrol(renewed)
+    field.bench.add(renewed, *blobs(100))
+    command(renewed, "train")
+    wait_for(lambda: rows(field.hub, "updates"))

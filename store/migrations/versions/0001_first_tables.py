@@ -223,6 +223,7 @@ def upgrade() -> None:
         sa.Column("optimiser_id", sa.Integer(), nullable=True),
         sa.Column("cycle", sa.Float(), nullable=False),
         sa.Column("rate", sa.Float(), nullable=False),
+        sa.Column("withdrawn", sa.Boolean(), nullable=False),
         sa.Column("passed_trial", sa.Boolean(), nullable=True),
         sa.Column("note", sa.Text(), nullable=False),
         sa.Column("score", sa.Float(), nullable=True),

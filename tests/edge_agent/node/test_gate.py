@@ -15,6 +15,10 @@ from tests.support import rows
 ALWAYS = Window(-math.inf, math.inf, Radio(8000), 1, -math.inf)
 
 
+def full(*_, **__):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
 class Radioman:
     """Asks a gate that has just been started, as after a restart, unless told to keep one."""
 
@@ -87,9 +91,6 @@ def test_unreadable_orders_mean_silent(node, content):
 
 
 def test_a_full_disk_cannot_stop_an_order_of_silence(node, monkeypatch):
-    def full(*_, **__):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     with monkeypatch.context() as patch:
         patch.setattr(orders, "write_atomically", full)
         emcon.set_standing(node.book, SILENT)
@@ -243,3 +244,54 @@ def test_every_change_is_logged_once_and_announced_once(node, tmp_path):
             hooks.log_emcon_changes(node.home)
     assert (tmp_path / "seen").read_text() == "silent $(false); x\nopen open\n"
     assert len(rows(node.home, "audit", event="emcon")) == 2
+
+
+def test_a_boot_with_the_clock_set_back_is_noticed_before_an_order_begins(node):
+    emcon.add_order(
+        node.book, SILENT, Once(node.clock.wall + 12 * HOUR, node.clock.wall + 18 * HOUR)
+    )
+    node.clock.advance(11 * HOUR)
+    node.book.keep_time()
+    node.clock.reboot(off_for=-10 * HOUR)
+    assert not node.can_send()
+
+
+def test_a_boot_with_the_clock_far_ahead_does_not_erase_a_coming_order(node):
+    emcon.add_order(node.book, SILENT, Once(node.clock.wall + HOUR, node.clock.wall + 2 * HOUR))
+    node.clock.reboot(off_for=365 * DAY)
+    node.book.keep_time()
+    node.clock.wall -= 365 * DAY
+    emcon.confirm_clock(node.book)
+    assert node.can_send()
+    node.clock.advance(1.5 * HOUR)
+    assert not node.can_send()
+
+
+def test_an_order_that_cannot_be_saved_says_so_even_under_silence(node, monkeypatch):
+    emcon.set_standing(node.book, SILENT)
+    monkeypatch.setattr(orders, "write_atomically", full)
+    with pytest.raises(Failure, match="could not be saved"):
+        emcon.add_order(node.book, SILENT, 10.0)
+
+
+def test_a_timed_order_s_start_and_end_are_logged(node):
+    emcon.add_order(node.book, SILENT, Once(node.clock.wall + 10, node.clock.wall + 20))
+    for _ in range(3):
+        node.clock.advance(11)
+        node.book.keep_time()
+    hooks.log_emcon_changes(node.home)
+    assert [entry.message for entry in rows(node.home, "audit", event="emcon")[1:]] == [
+        "order 1 began; the level is silent",
+        "order 1 ended; the level is open",
+    ]
+
+
+def test_the_radio_is_still_switched_when_the_settings_are_spoiled(node, tmp_path):
+    node.home.save_settings({"emcon": {"command": f"echo $EDGE_AGENT_EMCON > {tmp_path}/radio"}})
+    hooks.announce_emcon(node.home)
+    node.home.paths.settings.write_text("[emcon")
+    emcon.set_standing(node.book, SILENT)
+    announcer = hooks.EmconAnnouncer(node.home)
+    announcer.attend()
+    announcer.stop()
+    assert (tmp_path / "radio").read_text() == "silent\n"

@@ -75,6 +75,9 @@ def test_pictures_take_their_class_order_from_the_recipe(tmp_path):
     } == {("cat", 2), ("owl", 0)}
     assert [add_file(home, folder)["added"] for folder in (colour, grey)] == [10, 0]
     assert evaluate(home, grey)["loss"] == pytest.approx(evaluate(home, colour)["loss"], abs=1e-5)
+    pixels = np.array([Image.open(path) for path in dataset.sources])[:, None]
+    np.savez(tmp_path / "scaled.npz", x=pixels / 255, y=dataset.targets)
+    assert add_file(home, tmp_path / "scaled.npz")["added"] == 0
     assert train(home)["records"] == 10
 
 

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 from scipy import stats
 
-from edge_agent.agent import data, planner, updates
+from edge_agent.agent import data, updates
 from edge_agent.codec import uplink
 from edge_agent.errors import BadInput, Refused
 from edge_agent.node import messages
@@ -16,7 +16,7 @@ from edge_agent.tiers import Tier
 from edge_agent.training.recipe import Recipe
 from edge_agent.worker.runs import to_the_end
 from store.outbox import State
-from tests.support import Bench, blobs, recipe_of, rows, slots, start_training, train, weights
+from tests.support import Bench, blobs, plan, recipe_of, rows, slots, start_training, train, weights
 
 WIDE = recipe_of("nn.Linear(20_000, 3, bias=False)")
 
@@ -193,12 +193,6 @@ def test_a_model_that_arrives_during_a_run(tmp_path, setting, base):
     assert 1 + len(list(steps)) == 12
     assert [row.base_version for row in rows(home, "outbox", kind="update")] == [base]
     assert len(rows(home, "charges")) == 1
-
-
-def plan(home):
-    orders = home.orders.read().orders
-    with home.read() as tx:
-        return planner.plan(home, tx, orders).start - orders.anchor.wall
 
 
 def test_a_block_is_planned_once_for_each_version_unless_its_update_is_lost(bench):
