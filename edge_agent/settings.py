@@ -198,7 +198,8 @@ def validated(
         fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
     key = ".".join(str(part) for part in fault["loc"] if part != "[key]")
     if fault["type"] != "extra_forbidden":
-        cause = fault["msg"].removeprefix("Value error, ")
+        cause = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        cause = "this key is missing" if fault["type"] == "missing" else cause
         raise BadInput(f"{source}: {key + ': ' if key else ''}{cause}")
     nearest = difflib.get_close_matches(re.sub(r"\.\d+", "", key), list(_keys(model)), n=1)
     hint = f"; did you mean {nearest[0]}?" if nearest else ""

@@ -97,9 +97,10 @@ class Passes:
         if now < worst.epoch:
             age, cure = f"are dated {days} days from now", "check the clock"
         else:
-            age, cure = f"are {days} days old", "load newer ones"
+            age, cure = f"are {days} days old", "load newer ones with `window satellite`"
         if abs(now - worst.epoch) > _usable_for(worst):
-            effect = f"no passes of {worst.name} are predicted"
+            lost = sum(abs(now - each.epoch) > _usable_for(each) for each in doubtful)
+            effect = f"no passes of {worst.name if lost == 1 else f'{lost} of them'} are predicted"
         else:
             effect = f"passes may be off, and stop on {format_time(_usable(worst)[1])[:10]}"
         return f"the orbital elements of {who} {age}, so {effect}; {cure}"

@@ -5,6 +5,7 @@ from torch import nn
 
 # Naming the columns fixes their order on every platform, and lets a file hold others as well.
 COLUMNS = ["temperature", "humidity", "wind"]
+LABEL = "hires"
 TYPICAL = torch.tensor([15.0, 60.0, 12.0])
 SPREAD = torch.tensor([10.0, 20.0, 8.0])
 HIRES_PER_UNIT = 1000

@@ -31,7 +31,7 @@ def init(
         bool, typer.Option("--new-keys", help="Replace revoked keys. The ledger stays.")
     ] = False,
 ) -> None:
-    """Make an agent and its keys, and write its request to join a fleet."""
+    """Make an agent, its keys and its request to join."""
     from edge_agent.agent import enrol
 
     with changing(context) as home:

@@ -58,5 +58,5 @@ def _change(context: typer.Context, key: str, value: str | None) -> None:
     say(f"{key} is unset." if value is None else f"{key} is now {value}.")
     if for_agents:
         say("Agents get it in their next grant, from `hub enroll`.")
-    if key == "link.listen":
-        say("A running daemon keeps its socket; restart it to listen there.")
+    if key == "link.listen" and home.paths.ring(peek=True):
+        say("The daemon keeps its socket; restart it to listen there.")

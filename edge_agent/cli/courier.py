@@ -20,8 +20,11 @@ def export(context: typer.Context, media: Media) -> None:
     from edge_agent.node import courier
     from edge_agent.roles import role_of
 
+    existed = media.exists()
     with changing(context) as home:
         tally = courier.export(home, role_of(home), media)
+    if not existed:
+        say(f"there was no {media}, so it was made. Is the stick mounted?", "warning: ", sys.stderr)
     if not tally.kinds:
         return say("Nothing waits to be carried.")
     return say(

@@ -56,11 +56,13 @@ def add(
     notes = {
         "duplicates": "Skipped {}: already known, and a copy gets no new budget.",
         "tightened": "{} moved up from a looser tier.",
-        "retired": "Retired {}: already trained on under a looser tier.",
+        "retired": "Retired {} for good: they were already trained on under a looser tier.",
     }
     for key, sentence in notes.items():
         if report[key]:
             say(sentence.format(count(report[key], "record")))
+    if report["advice"]:
+        say(report["advice"], "warning: ")
     for update in report["held_updates"]:
         say(f"Update {update} used them, and is held. Use `outbox drop` or `outbox release`.")
     return None

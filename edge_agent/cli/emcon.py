@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from edge_agent.cli.shared import Json, group, number, paths_of, print_json, print_table, say
+from edge_agent.cli.shared import Json, count, group, number, paths_of, print_json, print_table, say
 from edge_agent.errors import BadInput, Failure
 from edge_agent.faults import as_failure
 from edge_agent.node import emcon
@@ -15,7 +15,7 @@ from edge_agent.node.clocks import system_clock
 from edge_agent.node.orders import OrderBook, Policy
 from scheduler.emcon import RESTRICTED, Level, Mode, Order, strictest
 from scheduler.spans import union
-from scheduler.times import format_time, iso, parse_daily, parse_time
+from scheduler.times import iso, parse_daily, parse_time
 from scheduler.units import DAY, parse_duration
 from scheduler.windows import Once, Repeating
 
@@ -46,13 +46,15 @@ def set_level(
         str | None, typer.Option(metavar="22:00-04:00", help="Each day, in UTC.")
     ] = None,
     size: Annotated[
-        str | None, typer.Option("--bytes", metavar="50kB", help="Restricted: an hour.")
+        str | None,
+        typer.Option("--bytes", metavar="50kB", help="If restricted: the most in an hour."),
     ] = None,
     airtime: Annotated[
-        str | None, typer.Option(metavar="60s", help="Restricted: on air an hour.")
+        str | None, typer.Option(metavar="60s", help="If restricted: time on air in an hour.")
     ] = None,
     kinds: Annotated[
-        str | None, typer.Option(metavar="update,report", help="Restricted: only these.")
+        str | None,
+        typer.Option(metavar="update,report", help="If restricted: the bundles allowed."),
     ] = None,
 ) -> None:
     """Set the standing level, or give a timed order. The strictest in force wins."""
@@ -154,21 +156,21 @@ def follow_through(context: typer.Context, changed: Policy, wanted: Level | None
 
 def _say_level(current: Policy, wanted: Level | None) -> None:
     orders = current.orders
-    level = emcon.describe_level(orders.level)
+    level = emcon.describe_in_force(orders)
     if not current.readable:
         say("EMCON is silent, because the orders cannot be read. `emcon set` starts them afresh.")
     elif orders.clock_shuts_gate:
         say("EMCON is silent, because the clock is in doubt. Check it, then run `clock confirm`.")
     elif wanted and orders.level != wanted and orders.in_force:
         ids = " and ".join(str(order.id) for order in orders.in_force)
-        say(f"EMCON is still {level}, by order {ids}. `emcon cancel ID` withdraws an order.")
-    elif orders.level.mode != Mode.SILENT:
-        say(f"EMCON is {level}.")
+        say(f"EMCON is still {level}, by order {ids}; after that, {emcon.describe_level(wanted)}.")
+        say("`emcon cancel ID` withdraws an order.")
     elif orders.standing.mode == Mode.SILENT:
         say(f"EMCON is {level}. Nothing will be sent until `emcon set` lifts it.")
     else:
-        ends = union(orders.silences(orders.anchor.wall + 30 * DAY))[0][1]
-        say(f"EMCON is {level}" + (f" until {format_time(ends)}." if math.isfinite(ends) else "."))
+        say(f"EMCON is {level}.")
+    if wanted and (coming := len(orders.timed) - len(orders.in_force)):
+        say(f"Still to come: {count(coming, 'timed order')}. See `emcon show`.")
 
 
 def _when(

@@ -109,7 +109,7 @@ def status(context: typer.Context, as_json: Json = False) -> None:
         return say("No agent is enrolled. `edge-agent hub enroll` admits them.")
     print()
     print_table(
-        ["agent", "last contact", "next window", "holds", "counted", "refused", "runs left"],
+        ["agent", "last contact", "next window", "model", "counted", "refused", "runs left"],
         map(_row, fields["agents"]),
     )
     for agent in fields["agents"]:

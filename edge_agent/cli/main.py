@@ -1,5 +1,6 @@
 """The `edge-agent` command."""
 
+import io
 import os
 import sys
 from importlib import import_module
@@ -46,6 +47,9 @@ def root(
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
     try:
         app(prog_name="edge-agent")
     except BrokenPipeError:

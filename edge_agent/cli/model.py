@@ -17,7 +17,6 @@ from edge_agent.cli.shared import (
     print_json,
     print_table,
     say,
-    short_time,
 )
 from scheduler.times import iso
 
@@ -57,11 +56,10 @@ def list_models(context: typer.Context, as_json: Json = False) -> None:
     if not listed:
         return say("There is no model until this agent joins a fleet.")
     return print_table(
-        ["version", "since", "as", "note"],
+        ["version", "as", "note"],
         (
             [
                 each["version"],
-                short_time(each["created_at"]),
                 " ".join(each["slots"]) or None,
                 "FAILED: " * (each["passed_trial"] is False) + each["note"] or None,
             ]

@@ -26,7 +26,7 @@ def run(context: typer.Context) -> None:
 
 @app.command()
 def demo() -> None:
-    """Watch a hub and three agents learn over a bad link, on this machine."""
+    """Watch a hub and three agents learn over a bad link."""
     from edge_agent.demo.story import run_demo
 
     run_demo()
@@ -41,7 +41,7 @@ def simulate(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Run a fleet for days of virtual time, to see whether a plan will work."""
+    """Try a plan on a fleet, in virtual time."""
     from edge_agent.cli.simulation import print_report, run_scenario
 
     report = run_scenario(scenario, seed, plot)

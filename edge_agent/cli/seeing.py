@@ -45,10 +45,13 @@ def status(context: typer.Context, as_json: Json = False) -> None:
         if outlook.is_hub and not outlook.sources
         else "none"
     )
+    usable = outlook.next_usable
+    lost = window and usable and usable.start > window.start
     lines = {
         "EMCON": describe_level(orders.level) + timed,
         "Window": describe_window(window, outlook.now) if window else none,
-        "Contact": short_time(fields["last_contact"]) or "never by link",
+        "Usable": lost and usable and f"after silence: {describe_window(usable, outlook.now)}",
+        "Contact": short_time(fields["last_contact"]) or "never",
         "Outbox": f"{count(waiting['count'], 'bundle')}, {format_size(waiting['bytes'])}"
         if waiting["count"]
         else "empty",
@@ -68,7 +71,7 @@ def status(context: typer.Context, as_json: Json = False) -> None:
 
 
 def _models(held: dict[str, int | None]) -> str:
-    named = {"deployed": "deployed", "global": "newest", "last_good": "last good"}
+    named = {"deployed": "deployed", "global": "global", "last_good": "last good"}
     parts = [f"{word} {held[slot]}" for slot, word in named.items() if held[slot] is not None]
     return ", ".join(parts) or "none"
 
@@ -110,13 +113,13 @@ def plan(
     shown = fields["windows"][: max(len(loaded), 6)]
     if shown:
         print_table(
-            ["window", "until", "rate", "holds", "carries"],
+            ["window", "lasts", "rate", "room", "carries"],
             (
                 [
                     short_time(window["start"]),
-                    window["end"] and f"{window['end'][11:16]}Z",
+                    format_duration(window["seconds"]),
                     format_rate(window["rate_bps"]),
-                    format_size(window["capacity_bytes"]),
+                    format_size(window["capacity_bytes"]) + " a day" * (not window["end"]),
                     ", ".join(
                         f"{'' if each['finishes'] else 'part of '}bundle {each['id']}"
                         for each in window["bundles"]

@@ -1,6 +1,7 @@
 """What every command needs. Heavy imports wait inside functions, to keep start-up short."""
 
 import json
+import re
 import shutil
 import sys
 import textwrap
@@ -87,12 +88,13 @@ def say(text: str, label: str = "", file: Any = None) -> None:
     line = label + printable(" ".join(text.splitlines()))
     if stream.isatty():
         line = textwrap.fill(
-            line,
+            # A command in backticks is kept on one line, to be read and typed as one.
+            re.sub("`[^`]*`", lambda command: command[0].replace(" ", "\0"), line),
             shutil.get_terminal_size().columns - 1,
             subsequent_indent=" " * len(label),
             break_long_words=False,
             break_on_hyphens=False,
-        )
+        ).replace("\0", " ")
     print(line, file=stream)
 
 

@@ -69,7 +69,11 @@ def _column(group: dict[str, Any]) -> dict[str, Any]:
         group["budget_ended_day"],
         group["mean_staleness"],
     )
-    used = group["window_seconds"] and group["airtime_seconds"] / group["window_seconds"]
+
+    def airtime(way: str) -> str | None:
+        seconds, available = group[f"airtime_{way}_seconds"], group["window_seconds"]
+        return f"{format_duration(seconds)} {seconds / available:.0%}" if available else None
+
     return {
         "name": group["name"],
         "agents": group["agents"],
@@ -78,15 +82,14 @@ def _column(group: dict[str, Any]) -> dict[str, Any]:
         "  counted": group["updates_counted"],
         "  refused or too old": group["updates_refused"],
         "  still waiting": group["updates_waiting"],
-        "usual wait": None if wait is None else format_duration(wait * HOUR),
+        "usual time to arrive": None if wait is None else format_duration(wait * HOUR),
         "cycles stale: mean, most": None
         if stale is None
         else f"{stale:.1f}, {group['most_staleness']:.1f}",
         "bytes up": format_size(group["bytes_up"]),
         "bytes down": format_size(group["bytes_down"]),
-        "airtime, both ways": format_duration(group["airtime_seconds"]),
-        "  of window time": f"{used:.1%}",
-        "first budget ends": f"{group['runs_left']} runs left"
-        if ended is None
-        else f"day {ended:.1f}",
+        "airtime up, of windows": airtime("up"),
+        "airtime down": airtime("down"),
+        "fewest runs left": group["runs_left"],
+        "first budget ended": "not yet" if ended is None else f"day {ended:.1f}",
     }

@@ -86,4 +86,6 @@ def _take_file(home: Home, desk: Desk, path: Path) -> str:
         peer = mail.member(tx, bundle.addressing(data)[0])
         if peer is None:
             raise BadInput("its sender is not enrolled here, or was revoked")
-        return mail.take_in(home, tx, desk, peer, data, "courier")
+        if kind := mail.take_in(home, tx, desk, peer, data, "courier"):
+            tx.update(schema.peers, {"node_id": peer.node_id}, last_contact_at=home.clock().wall)
+        return kind

@@ -1,11 +1,13 @@
 """The operator's EMCON orders, as changes to the policy."""
 
+import math
 from dataclasses import replace
 
 from edge_agent.errors import BadInput
 from edge_agent.node.orders import OrderBook, Policy
 from scheduler.clock import EARLIEST_PLAUSIBLE
 from scheduler.emcon import Level, Mode, Order, Orders
+from scheduler.spans import union
 from scheduler.times import format_time, iso
 from scheduler.units import DAY, format_duration, format_size
 from scheduler.windows import Once, Repeating
@@ -84,6 +86,15 @@ def describe_level(level: Level) -> str:
     if level.kinds is not None:
         notes.append(f"only {', '.join(level.kinds)}" if level.kinds else "no bundles")
     return f"{level.name} ({'; '.join(notes)})" if notes else level.name
+
+
+def describe_in_force(orders: Orders) -> str:
+    """The level, and when it ends if it is a timed silence."""
+    silences = union(orders.silences(orders.anchor.wall + 30 * DAY))
+    ends = silences[0][1] if orders.level.mode == Mode.SILENT and silences else math.inf
+    return describe_level(orders.level) + (
+        f" until {format_time(ends)}" if math.isfinite(ends) else ""
+    )
 
 
 def describe_order(order: Order) -> str:

@@ -78,8 +78,8 @@ def usable(known: Sequence[Source], orders: Orders) -> Iterator[Window]:
 
 
 def capacity(window: Window, orders: Orders) -> float:
-    """Bytes that may go on the air in a window, under the caps now in force."""
-    radio, seconds = window.radio, min(window.end - window.start, DAY)
+    """Bytes that may go on the air in a window, or a day of an endless one, under the caps."""
+    radio, seconds = window.radio, window.end - window.start if math.isfinite(window.end) else DAY
     capped = orders.level.hourly_bytes(radio.rate_bps) * math.ceil(seconds / HOUR)
     allowance = math.inf if radio.byte_allowance is None else radio.byte_allowance
     return min(radio.rate_bps / 8 * seconds, capped, allowance)

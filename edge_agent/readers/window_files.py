@@ -79,6 +79,8 @@ class _Column:
 def read_windows(path: Path, now: float) -> list[ImportedWindow]:
     """The file's distinct windows, in its order. The content decides the format, not the name."""
     text = read_text(path, MAX_CHARACTERS)
+    if re.search(r"^1 \w{5}[UCS] .{55,}\n2 |MEAN_MOTION", text, re.MULTILINE):
+        raise BadInput(f"{path} holds orbital elements; use `edge-agent window satellite`")
     if re.search(r"^BEGIN:(VCALENDAR|VEVENT)", text, re.IGNORECASE | re.MULTILINE):
         found = _calendar_windows(path, text, now)
     else:

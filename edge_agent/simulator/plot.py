@@ -6,6 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+_COUNTS = ("version", "agents_with_budget")
 FORMATS = (".png", ".svg", ".pdf")
 
 
@@ -16,7 +17,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
             "updates counted": ("updates_counted", 1),
             "version": ("version", 1),
         },
-        "On the air, MB": {"up": ("bytes_up", 1e6), "down": ("bytes_down", 1e6)},
+        "On the air, kB": {"up": ("bytes_up", 1e3), "down": ("bytes_down", 1e3)},
         "Most ε spent by a record": {"": ("epsilon_spent", 1)},
     }
     measure = next((key for key in ("accuracy", "metric", "loss") if key in days[0]), None)
@@ -33,6 +34,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
             top=axes.get_ylim()[1] * 1.05,
         )
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.yaxis.set_major_locator(MaxNLocator(6, integer=key in _COUNTS))
         axes.grid(alpha=0.3)
         if len(lines) > 1:
             axes.legend()

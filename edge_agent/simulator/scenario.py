@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
+from edge_agent.errors import BadInput
 from edge_agent.node.enrolment import check_name
 from edge_agent.readers.elements import read_satellites
 from edge_agent.readers.levels import Meaning, level_from
@@ -35,6 +36,13 @@ USUAL_START = parse_time("2027-01-01T00:00Z", 0)
 
 def _beside_scenario(path: Path, info: ValidationInfo) -> Path:
     return Path(info.context or "") / path.expanduser()
+
+
+def _name(text: str) -> str:
+    try:
+        return check_name(text)
+    except BadInput as fault:
+        raise ValueError(str(fault)) from None
 
 
 File = Annotated[Path, AfterValidator(_beside_scenario)]
@@ -127,7 +135,7 @@ class Order(Spell, Meaning):
 
 
 class Group(Section):
-    name: Annotated[str, AfterValidator(check_name)] = "agent"
+    name: Annotated[str, AfterValidator(_name)] = "agent"
     count: Count = 1
     tier: Annotated[Tier, BeforeValidator(lambda text: parse_tier(str(text)))] = Tier.SECRET
     records: Annotated[int, Field(ge=0, le=10**6)] | None = None

@@ -90,7 +90,9 @@ def read_dataset(
     elif suffix == ".npz":
         sources, labels = read_npz(path)
     elif suffix in _TABLES:
-        sources, labels, columns = read_csv(path, label, recipe.columns or known_columns)
+        sources, labels, columns = read_csv(
+            path, label or recipe.label, recipe.columns or known_columns
+        )
     else:
         raise BadInput(
             f"{path} is not .npz, .csv or a folder of images, and the recipe defines no read(path)"

@@ -17,6 +17,7 @@ from edge_agent.training.recipe import Recipe
 
 Batch = tuple[Tensor, Tensor]
 
+_LARGE_INPUT = 30
 _LUMINANCE = (0.299, 0.587, 0.114)
 
 
@@ -95,6 +96,19 @@ class Feeder:
         wanted = torch.int64 if self.whole_targets else self.float_type
         return torch.from_numpy(targets).to(self.device, wanted)
 
+    def scaling_advice(self, inputs: Any, targets: NDArray[Any]) -> str | None:
+        """Clipped steps cannot make up for large inputs, and the budget would go for nothing."""
+        batch = self.batch(inputs, targets)[0]
+        if self.whole_inputs or not len(batch):
+            return None
+        size = float(batch.abs().median(0).values.max())
+        advice = f"Some inputs are about {size:,.0f}, and little is learned unless they are near 1."
+        return (
+            f"{advice} Scale them by constants in the recipe's prepare()."
+            if size > _LARGE_INPUT
+            else None
+        )
+
     def synthetic(self, count: int) -> Batch:
         """Made-up records with the real ones' shapes and types, and nothing else of them."""
         generator = torch.Generator().manual_seed(0)
@@ -112,7 +126,9 @@ class Feeder:
             record = self.prepared(np.array(inputs[0]))
         if self.whole_inputs and record.is_floating_point() and bool((record % 1).any()):
             raise BadInput("the model takes whole numbers, and the records are not")
-        with self.recipe.blamed(f"cannot take a record of shape {list(record.shape)}"):
+        with self.recipe.blamed(
+            f"cannot take a record of shape {list(record.shape)}, which prepare() could change"
+        ):
             output = model(self._cast(record[None]))
         self._check_classes(output)
         target = self.targets(targets)

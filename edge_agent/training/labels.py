@@ -1,5 +1,6 @@
 """From labels as a file gives them to the targets that the loss takes."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +16,10 @@ def to_targets(labels: NDArray[Any], classes: Sequence[str] | None) -> NDArray[A
     if labels.dtype.kind not in "biufUS":
         raise BadInput(f"labels must be numbers or names, not {labels.dtype}")
     if is_text or (classes and labels.size == len(labels)):
-        distinct, where = np.unique(labels, return_inverse=True)
+        distinct, first, where = np.unique(labels, return_index=True, return_inverse=True)
         texts = [each.decode() if isinstance(each, bytes) else str(each) for each in distinct]
-        values = _positions(texts, classes) if classes else list(map(_required_number, texts))
+        rows = first // max(1, labels[0].size)
+        values = _positions(texts, classes, rows) if classes else list(map(_required_number, texts))
         labels = np.array(values)[where].reshape(labels.shape)
     if not np.isfinite(labels).all():
         record = np.flatnonzero(~np.isfinite(labels).reshape(len(labels), -1).all(axis=1))[0]
@@ -26,7 +28,7 @@ def to_targets(labels: NDArray[Any], classes: Sequence[str] | None) -> NDArray[A
     return labels.astype(np.int64 if whole else np.float32)
 
 
-def _positions(texts: list[str], classes: Sequence[str]) -> list[int]:
+def _positions(texts: list[str], classes: Sequence[str], first_rows: NDArray[Any]) -> list[int]:
     exact = {name: position for position, name in enumerate(classes)}
     loose = {_plain(name): position for name, position in exact.items()}
     if len(loose) < len(exact):
@@ -39,7 +41,8 @@ def _positions(texts: list[str], classes: Sequence[str]) -> list[int]:
     unknown = [text for text in texts if text not in exact and _plain(text) not in loose]
     if unknown:
         raise BadInput(
-            f"unknown label{'s' * (len(unknown) > 1)} {_some(unknown)}; "
+            f"unknown label{'s' * (len(unknown) > 1)} {_some(unknown)}, "
+            f"first in record {first_rows[texts.index(unknown[0])] + 1}; "
             f"the recipe's {len(classes)} CLASSES are {_some(classes)}"
         )
     return [exact[text] if text in exact else loose[_plain(text)] for text in texts]
@@ -47,7 +50,11 @@ def _positions(texts: list[str], classes: Sequence[str]) -> list[int]:
 
 def _plain(text: str) -> str:
     number = _number(text)
-    return " ".join(text.casefold().split()) if number is None else repr(number)
+    return (
+        " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+        if number is None
+        else repr(number)
+    )
 
 
 def _number(text: str) -> float | None:

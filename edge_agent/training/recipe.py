@@ -36,6 +36,9 @@ class Recipe:
             raise BadInput(f"the recipe {self.origin} must define build_model()")
         self.classes = self._names("CLASSES")
         self.columns = self._names("COLUMNS")
+        self.label: str | None = getattr(module, "LABEL", None)
+        if not isinstance(self.label, str | None):
+            raise BadInput(f"LABEL in the recipe {self.origin} must be a column's name")
         self.own_loss = self._function("loss")
         self.metric = self._function("metric")
         self.prepare = self._function("prepare")

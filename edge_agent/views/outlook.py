@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from edge_agent.node import windows
+from edge_agent.node.emcon import describe_in_force
 from edge_agent.node.home import Home, is_hub
 from edge_agent.node.meters import AllowanceMeter, HourMeter
 from edge_agent.node.orders import Policy
@@ -54,6 +55,10 @@ class Outlook:
     def next_window(self) -> Window | None:
         return next(windows.upcoming(self.sources, self.now), None)
 
+    @cached_property
+    def next_usable(self) -> Window | None:
+        return next(windows.usable(self.sources, self.orders), None)
+
     def usable(self, days: float) -> list[Window]:
         coming = windows.usable(self.sources, self.orders)
         return list(takewhile(lambda window: window.start < self.now + days * DAY, coming))
@@ -61,18 +66,16 @@ class Outlook:
     @cached_property
     def obstacle(self) -> str | None:
         """Why nothing can be sent now, as a clause, or None if something can."""
-        level, window = self.orders.level, self.next_window
+        level, window = self.orders.level, self.next_usable
         if not self.policy.readable:
             return "the EMCON orders cannot be read, which means silent"
         if self.orders.clock_shuts_gate:
             return "the clock is in doubt, which means silent"
         if level.mode == Mode.SILENT:
-            return (
-                "EMCON is silent" if level.name == level.mode else f"EMCON is {level.name} (silent)"
-            )
+            return f"EMCON is {describe_in_force(self.orders)}"
         if self.sources or not self.is_hub:
             if window is None:
-                return "no window is coming" if self.sources else "no window is set"
+                return "no usable window is coming" if self.sources else "no window is set"
             if window.start > self.now:
                 return f"the next window opens in {format_duration(window.start - self.now)}"
             left = AllowanceMeter(self.home.paths.emcon).left(window, self.now)

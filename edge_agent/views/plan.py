@@ -14,7 +14,7 @@ from store import outbox
 from transport.link import airtime_bytes
 
 COLUMNS_A_DAY = 72
-MARKS = {"window": "#", "silence": "x", "lost window": "X", "training": "T"}
+MARKS = {"no link": ".", "window": "#", "silence": "x", "lost window": "X", "training": "T"}
 
 
 def plan(outlook: Outlook, days: float) -> dict[str, Any]:
@@ -36,7 +36,14 @@ def plan(outlook: Outlook, days: float) -> dict[str, Any]:
             if queue[0]["left"] > 0:
                 break
             queue.pop(0)
-        listed.append(window_fields(window) | {"capacity_bytes": int(capacity), "bundles": carried})
+        listed.append(
+            window_fields(window)
+            | {
+                "seconds": window.end - window.start,
+                "capacity_bytes": int(capacity),
+                "bundles": carried,
+            }
+        )
     silences = [(max(a, now), min(b, end)) for a, b in union(outlook.orders.silences(end))]
     fields: dict[str, Any] = {
         "from": iso(now),
@@ -68,7 +75,7 @@ def _drawn(outlook: Outlook, end: float, silences: list[Span], run: list[Span]) 
             ):
                 cells[cell] = mark
 
-    paint(".", [(outlook.now, end)])
+    paint(MARKS["no link"], [(outlook.now, end)])
     paint(MARKS["silence"], silences)
     every = timeline(outlook.sources, outlook.now, end)
     paint(MARKS["lost window"], [(window.start, window.end) for window in every])

@@ -37,6 +37,7 @@ def status(outlook: Outlook) -> dict[str, Any]:
         "emcon": orders.level.mode,
         "emcon_level": orders.level.name,
         "next_window": outlook.next_window and window_fields(outlook.next_window),
+        "next_usable_window": outlook.next_usable and window_fields(outlook.next_usable),
         "last_contact": last_contact and iso(last_contact),
         "outbox": {"count": len(pending), "bytes": sum(row.bytes for row in pending)},
         "models": {slot.replace("-", "_"): held.get(slot) for slot in Slot},
@@ -82,7 +83,7 @@ def _warnings(outlook: Outlook, fields: dict[str, Any]) -> Iterator[str]:
         yield f"Background work is failing: {fault}. Run `doctor`."
     for source, rule, _ in outlook.sources:
         if isinstance(rule, Passes) and (warning := rule.warning(outlook.now)):
-            yield f"Window {source}: {warning}. Add newer elements with `window satellite`."
+            yield f"Window {source}: {warning}."
     if outlook.is_hub:
         if any(member.alert for member in tx.all(schema.members)):
             yield "An agent needs attention. See `hub status`."
@@ -110,6 +111,8 @@ def _agent_warnings(outlook: Outlook, fields: dict[str, Any]) -> Iterator[str]:
         newest = models.newest(tx)
         if newest.passed_trial is False:
             yield f"Version {newest.number} failed its trial here. See `model list`."
+        elif tx.fact("deploy_held"):
+            yield f"You rolled back, so version {held['deployed']} stays until `model deploy`."
         elif not deployment.is_automatic(outlook.home, tx):
             yield f"Version {newest.number} waits for you. Use `model deploy`."
     if tx.find(schema.outbox, state=outbox.State.HELD):

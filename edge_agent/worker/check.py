@@ -1,4 +1,4 @@
-"""Will this recipe, data and link work together? Nothing here spends budget or reads a label."""
+"""Will this recipe, data and link work together? Finding out spends no budget."""
 
 import math
 from collections.abc import Iterator
@@ -19,11 +19,12 @@ from edge_agent.privacy import ledger
 from edge_agent.privacy.randomness import Randomness
 from edge_agent.settings import Settings
 from edge_agent.training.learner import RecipeLearner
+from edge_agent.worker.recipes import SAMPLED_FOR_ADVICE
 from scheduler.units import DAY, format_duration, format_size
 from store import schema
 from transport.link import airtime_bytes
 
-Finding = tuple[str, bool, str]
+Finding = tuple[str, bool | None, str]
 
 _DAYS_AHEAD = 7
 _RECORDS_TIMED = 256
@@ -36,7 +37,7 @@ def check(home: Home, learner: RecipeLearner) -> dict[str, Any]:
     figures: dict[str, Any] = {}
     findings = [*_training(home, learner, figures), *_link(home, figures)]
     listed = [{"topic": topic, "ok": ok, "message": message} for topic, ok, message in findings]
-    return {"ok": all(ok for _, ok, _ in findings), "findings": listed, **figures}
+    return {"ok": all(ok is not False for _, ok, _ in findings), "findings": listed, **figures}
 
 
 def _training(home: Home, learner: RecipeLearner, figures: dict[str, Any]) -> Iterator[Finding]:
@@ -58,11 +59,20 @@ def _training(home: Home, learner: RecipeLearner, figures: dict[str, Any]) -> It
     except BadInput as fault:
         yield "recipe", False, f"It is not safe for private training: {fault}."
         return
-    yield "recipe", True, f"Safe for private training: {parameters:,} parameters, {clipper.name}."
+    slow = f", which is slow ({clipper.reason})" if clipper.reason else ""
+    yield (
+        "recipe",
+        True,
+        f"Safe for private training: {parameters:,} parameters, {clipper.name}{slow}.",
+    )
+
+    feeder, first = learner.fit(stocks[0]), range(min(stocks[0].size, SAMPLED_FOR_ADVICE))
+    if scaling := feeder.scaling_advice(*feeder.form.read(stocks[0].path, first)):
+        yield "data", None, scaling
 
     batch = settings.training.batch_size
     batch = batch if hub else min(batch, sum(stock.size for stock in stocks))
-    inputs, targets = learner.fit(stocks[0]).synthetic(min(batch, _RECORDS_TIMED))
+    inputs, targets = feeder.synthetic(min(batch, _RECORDS_TIMED))
     for _ in range(2):  # The first pass warms up.
         began = home.clock().uptime
         clipper.clipped_sum(inputs, targets, 1.0).cpu()

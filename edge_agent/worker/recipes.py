@@ -21,6 +21,7 @@ from edge_agent.training.recipe import Recipe
 from edge_agent.worker import due
 from store import models, records, schema
 
+SAMPLED_FOR_ADVICE = 32
 _HOLDOUT_FILE = "holdout.records"
 
 
@@ -96,14 +97,17 @@ def add_data(
 def add_dataset(
     home: Home, learner: RecipeLearner, dataset: Dataset, source: str, tier: Tier
 ) -> dict[str, Any]:
-    learner.admit(dataset)
+    sample = range(min(len(dataset), SAMPLED_FOR_ADVICE))
+    advice = learner.admit(dataset).scaling_advice(dataset.inputs(sample), dataset.targets[sample])
     with home.write() as tx:
         key = tx.fact("record_key")
         if dataset.columns:
             # Later files may have their columns in another order.
             tx.set_fact("columns", dataset.columns)
     form = dataset.form.to_stored()
-    return data.add(home, source, tier, form, dataset.hashes(key), dataset.encoded)
+    return data.add(home, source, tier, form, dataset.hashes(key), dataset.encoded) | {
+        "advice": advice
+    }
 
 
 def evaluate(

@@ -96,4 +96,4 @@ def _comparison(new: Scores, best: Scores) -> str:
     if not len(new.scores):
         return "no records to try it on"
     sign = -1 if new.measure == "loss" else 1
-    return f"{new.measure} {sign * _mean(new):.3g} here, against {sign * _mean(best):.3g}"
+    return f"{new.measure} {sign * _mean(new):,.3f} here; best before, {sign * _mean(best):,.3f}"

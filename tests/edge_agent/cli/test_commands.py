@@ -367,3 +367,30 @@ def test_founding_a_hub_keeps_settings_that_an_installer_left(tmp_path):
     (tmp_path / "hub").mkdir()
     (tmp_path / "hub/settings.toml").write_text('emcon.command = "true"\nlink.hub = "10.0.0.1:9"')
     assert len(flatten(Bench(tmp_path).hub.own_settings())) == 3
+
+
+def test_a_window_that_silence_will_swallow_is_not_promised(cli, agent):
+    cli(
+        agent,
+        "window",
+        "add",
+        "--start",
+        "+2h",
+        "--end",
+        "+3h",
+        "--every",
+        "10h",
+        "--rate",
+        "2400bit",
+    )
+    cli(agent, "emcon", "set", "silent", "--from", "+1h", "--for", "4h")
+    assert cli(agent, "status", "--json")["why_not"] == "the next window opens in 12h"
+    assert "1 timed order" in cli(agent, "emcon", "set", "open")
+
+
+def test_output_survives_a_terminal_that_knows_only_ascii(agent):
+    program = [sys.executable, "-m", "edge_agent", "--home", agent.paths.folder, "budget"]
+    done = subprocess.run(
+        program, env={"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True
+    )
+    assert b"? 8" in done.stdout

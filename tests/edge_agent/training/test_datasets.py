@@ -96,7 +96,7 @@ def test_a_picture_of_another_size_or_a_broken_one_is_named(tmp_path):
     ("x", "y", "cause"),
     [
         (np.ones((5, 9)), np.zeros(5), r"shape \[9\]"),
-        (np.ones((5, 8)), ["cat"] * 4 + ["yak"], "unknown label 'yak'"),
+        (np.ones((5, 8)), ["cat"] * 4 + ["yak"], "unknown label 'yak', first in record 5"),
         (np.ones((5, 8)), [0, 1, 2, 3, 0], "unknown label '3'"),
         (np.ones((5, 8)), [0, 1, 2, -1, 0], "unknown label '-1'"),
         (np.ones((5, 8)), [0, 1, 0.5, 1, 0], "unknown label '0.5'"),
@@ -180,3 +180,17 @@ def test_a_broken_recipe_is_named_and_makes_no_hub(tmp_path, source, cause):
     with pytest.raises(BadInput, match=cause):
         Bench(tmp_path, source)
     assert not (tmp_path / "hub").exists()
+
+
+def test_a_label_matches_its_class_however_its_accents_are_encoded(tmp_path):
+    bench = Bench(tmp_path, RECIPE.replace("owl", "\u00f6wl") + "LABEL = 'Kind'")
+    x, y = blobs(30)
+    path = write_csv(tmp_path / "t.csv", x, np.array(["cat", "dog", "o\u0308wl"])[y])
+    path.write_text(path.read_text().replace("Label", "kind"))
+    assert add_file(bench.agent(), path)["added"] == 30
+
+
+def test_inputs_too_large_to_learn_from_are_pointed_out(bench):
+    home, (x, y) = bench.agent(), blobs(50)
+    assert bench.add(home, x, y)["advice"] is None
+    assert "about 1,80" in bench.add(home, x + np.eye(8)[3] * 1803, y)["advice"]
