@@ -77,7 +77,7 @@ class Pusher:
         self, tx: Transaction, peer: Row, member: Row, newest: int, now: float, link: Link
     ) -> tuple[Call | None, float]:
         """A call to make now, or else when to look again."""
-        window = next(iter(schedules.windows_of(member, now, now + DAY)), None)
+        window = next(schedules.windows_of(member, now), None)
         if member.push_rate:
             radio = window.radio if window else Radio(member.push_rate)
             radio = replace(radio, rate_bps=member.push_rate, byte_allowance=None)
@@ -159,10 +159,8 @@ def request(home: Home, name: str, rate_bps: float | None, address: str | None) 
             tx.update(schema.peers, {"node_id": peer.node_id}, address=split_address(address))
         elif peer.address is None:
             raise BadInput(f"{name} has never been heard on a link; say where it is with --address")
-        announced = [
-            window.radio.rate_bps for window in schedules.windows_of(member, now, now + DAY)
-        ]
-        rate_bps = rate_bps or next(iter(announced), _CAUTIOUS_RATE)
+        window = next(schedules.windows_of(member, now), None)
+        rate_bps = rate_bps or (window.radio.rate_bps if window else _CAUTIOUS_RATE)
         if member.held_version == newest:
             return None
         tx.update(schema.members, {"peer_id": peer.node_id}, push_rate=rate_bps)

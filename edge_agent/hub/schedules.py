@@ -1,10 +1,12 @@
 """What the hub knows of its agents' windows and silences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, takewhile
 
 from edge_agent.node.messages import Period, Schedule
+from edge_agent.node.windows import upcoming
 from scheduler.spans import Span, union, without
-from scheduler.windows import Always, Once, Radio, Repeating, Window, timeline
+from scheduler.windows import Always, Once, Radio, Repeating, Window
 from store import schema
 from store.transaction import Row, Transaction
 
@@ -15,10 +17,10 @@ def take_schedule(tx: Transaction, peer: Row, schedule: Schedule) -> None:
         tx.update(schema.members, {"peer_id": peer.node_id}, schedule=schedule)
 
 
-def windows_of(member: Row, start: float, end: float) -> list[Window]:
+def windows_of(member: Row, start: float) -> Iterator[Window]:
     openings = member.schedule[1] if member.schedule else []
     sources = [(n, _rule(period), Radio(*radio)) for n, (period, *radio) in enumerate(openings)]
-    return timeline(sources, start, end)
+    return upcoming(sources, start)
 
 
 def silences_of(member: Row, start: float, end: float) -> list[Span]:
@@ -31,8 +33,9 @@ def next_chance(member: Row, start: float, deadline: float) -> float:
     if member.schedule is None:
         return deadline
     silences = silences_of(member, start, deadline)
-    windows = windows_of(member, start, deadline)
-    spans = [span for window in windows for span in without((window.start, window.end), silences)]
+    windows = takewhile(lambda window: window.start < deadline, windows_of(member, start))
+    usable = (without((each.start, min(each.end, deadline)), silences) for each in windows)
+    spans = list(islice(chain.from_iterable(usable), 2))
     # A window that was already open may have been used already, so the one after it counts too.
     awaited = spans[:2] if spans and spans[0][0] == start else spans[:1]
     return awaited[-1][1] if awaited else start

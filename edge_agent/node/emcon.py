@@ -9,7 +9,7 @@ from scheduler.clock import EARLIEST_PLAUSIBLE
 from scheduler.emcon import Level, Mode, Order, Orders
 from scheduler.spans import union
 from scheduler.times import format_time, iso
-from scheduler.units import DAY, format_duration, format_size
+from scheduler.units import DAY, MINUTE, format_duration, format_size
 from scheduler.windows import Once, Repeating
 
 
@@ -28,6 +28,9 @@ def add_order(book: OrderBook, level: Level, when: Once | Repeating | float) -> 
             "a timed `open` would change nothing, because the strictest order wins; "
             "order the silence around it instead"
         )
+
+    if isinstance(when, Repeating) and when.period < MINUTE:
+        raise BadInput("an order repeats at most once a minute")
 
     def edit(policy: Policy) -> Policy:
         if isinstance(when, Once | Repeating):

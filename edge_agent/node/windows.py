@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, replace
 from functools import lru_cache
+from itertools import islice
 
 from scheduler.emcon import Level, Orders
 from scheduler.passes import Passes, Site
@@ -18,7 +19,8 @@ from transport.udp import split_address
 Source = tuple[int, Rule, Radio]
 
 # Looking ahead goes by growing stretches, since most questions end at the first window.
-_HORIZONS = (DAY, 4 * DAY, 32 * DAY)
+_HORIZONS = (120.0, HOUR, DAY, 4 * DAY, 32 * DAY)
+_GAPS_AVERAGED = 30
 _DATAGRAMS_IN_A_CAP = 4
 
 _parse_rule = lru_cache(maxsize=4096)(rule_from_json)
@@ -99,7 +101,7 @@ def usual_gap(known: Sequence[Source], wall: float, days: float) -> float | None
     first, starts = next(coming, None), []
     if first is None or first.end > wall + days * DAY:
         return first.start - wall if first else None
-    for window in coming:
+    for window in islice(coming, _GAPS_AVERAGED):
         starts.append(window.start)
         if window.start > wall + days * DAY / 2:
             break

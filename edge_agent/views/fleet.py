@@ -8,7 +8,6 @@ from edge_agent.hub import intake, rounds, schedules
 from edge_agent.node.home import require_hub
 from edge_agent.views.outlook import Outlook, window_fields
 from scheduler.times import iso
-from scheduler.units import DAY
 from store import models, schema
 from store.transaction import Row
 from transport.identity import PublicIdentity
@@ -42,7 +41,7 @@ def _agent(outlook: Outlook, member: Row) -> dict[str, Any]:
     updates = outlook.tx.all(schema.updates, peer_id=member.peer_id)
     states = Counter(update.state for update in updates)
     refused = [update for update in updates if update.reason]
-    window = next(iter(schedules.windows_of(member, outlook.now, outlook.now + 7 * DAY)), None)
+    window = next(schedules.windows_of(member, outlook.now), None)
     return {
         "name": peer.name,
         "fingerprint": PublicIdentity.from_bytes(peer.public_identity).fingerprint,

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from typing import Any
 
-from edge_agent.agent import deployment, planner
+from edge_agent.agent import planner
 from edge_agent.node import hooks, windows
 from edge_agent.node.emcon import clock_doubt
 from edge_agent.privacy import ledger
@@ -113,7 +113,7 @@ def _agent_warnings(outlook: Outlook, fields: dict[str, Any]) -> Iterator[str]:
             yield f"Version {newest.number} failed its trial here. See `model list`."
         elif tx.fact("deploy_held"):
             yield f"You rolled back, so version {held['deployed']} stays until `model deploy`."
-        elif not deployment.is_automatic(outlook.home, tx):
+        elif not outlook.home.settings(tx).deploy.automatic:
             yield f"Version {newest.number} waits for you. Use `model deploy`."
     if tx.find(schema.outbox, state=outbox.State.HELD):
         yield "A bundle is held. `outbox release` lets it go."
