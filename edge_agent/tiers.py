@@ -13,13 +13,14 @@ class Tier(StrEnum):
     @property
     def rank(self) -> int:
         """Higher is stricter."""
-        return list(Tier).index(self)
+        return _RANKS[self]
 
     @property
     def smallest_batch(self) -> int:
         return 128 if self == Tier.TOP_SECRET else 64
 
 
+_RANKS = {tier: rank for rank, tier in enumerate(Tier)}
 DEFAULT_CEILINGS = {Tier.UNCLASSIFIED: 8.0, Tier.SECRET: 3.0, Tier.TOP_SECRET: 1.0}
 
 

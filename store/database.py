@@ -11,7 +11,7 @@ from sqlalchemy.exc import DBAPIError
 from store.errors import StoreError
 from store.files import write_atomically
 from store.schema import REVISION
-from store.transaction import Transaction
+from store.transaction import Recall, Transaction
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 PATIENCE_SECONDS = 60.0
@@ -26,6 +26,7 @@ class Database:
         self.path = path
         self._durable = durable
         self._patience = patience
+        self._recall, self._data_version = Recall(), [0]
         self._engine = sql.create_engine("sqlite://", creator=self._connect, poolclass=sql.NullPool)
         with self._explained():
             self._connection = self._engine.connect()
@@ -71,9 +72,18 @@ class Database:
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[Transaction]:
-        with self._explained(), self._connection.begin():
-            self._driver.execute(begin)
-            yield Transaction(self._connection)
+        try:
+            with self._explained(), self._connection.begin():
+                self._driver.execute(begin)
+                # This takes the read lock, and changes when any other connection has committed.
+                version = self._driver.execute("PRAGMA data_version").fetchall()
+                if version != self._data_version:
+                    self._data_version = version
+                    self._recall.forget()
+                yield Transaction(self._connection, self._recall)
+        except BaseException:
+            self._recall.forget()
+            raise
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

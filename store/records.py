@@ -11,7 +11,6 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
 
-from store import schema
 from store.files import replacing
 from store.transaction import Transaction
 
@@ -52,8 +51,9 @@ def locate(tx: Transaction, hashes: Sequence[bytes]) -> dict[bytes, tuple[int, i
     found = {}
     for start in range(0, len(hashes), _HASHES_PER_QUERY):
         some = tuple(hashes[start : start + _HASHES_PER_QUERY])
-        for row in tx.all(schema.record_hashes, hash=some):
-            found[row.hash] = row.block_id, row.position
+        query = f"SELECT * FROM record_hashes WHERE hash IN ({','.join('?' * len(some))})"
+        for digest, block_id, position in tx.connection.exec_driver_sql(query, some):
+            found[digest] = block_id, position
     return found
 
 

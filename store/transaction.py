@@ -3,7 +3,8 @@
 Keyword filters compare columns for equality; a tuple means any of its values.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -16,49 +17,73 @@ from store import schema
 Row: TypeAlias = sql.Row[Any]
 _Shape: TypeAlias = tuple[tuple[str, bool], ...]
 
+_QUESTIONS_RECALLED, _ROWS_RECALLED = 256, 1024
+
+
+class Recall:
+    """Answers to recent queries. A daemon asks the same ones far more often than they change."""
+
+    def __init__(self) -> None:
+        self._answers: defaultdict[Table, dict[object, Sequence[Row]]] = defaultdict(dict)
+
+    def ask(
+        self, table: Table, question: object, query: Callable[[], Sequence[Row]]
+    ) -> Sequence[Row]:
+        answers = self._answers[table]
+        if (rows := answers.get(question)) is None:
+            rows = query()
+            if len(answers) >= _QUESTIONS_RECALLED:
+                answers.clear()
+            if len(rows) <= _ROWS_RECALLED:
+                answers[question] = rows
+        return rows
+
+    def forget(self, table: Table | None = None) -> None:
+        (self._answers if table is None else self._answers[table]).clear()
+
 
 class Transaction:
-    def __init__(self, connection: sql.Connection) -> None:
+    """Rows and facts may be shared with later callers, so nobody changes one in place."""
+
+    def __init__(self, connection: sql.Connection, recall: Recall) -> None:
         self.connection = connection
-        self._facts: dict[str, Any] = {}
+        self._recall = recall
 
     def all(self, table: Table, **where: Any) -> Sequence[Row]:
         """Matching rows, in the order of the primary key."""
-        return self.connection.execute(_select(table, _shape(where)), _bound(where)).all()
+        return self._read(table, None, where)
 
     def latest(self, table: Table, limit: int, **where: Any) -> Sequence[Row]:
         """The last matching rows, newest first."""
-        return self.connection.execute(_latest(table, _shape(where), limit), _bound(where)).all()
+        return self._read(table, limit, where)
 
     def find(self, table: Table, **where: Any) -> Row | None:
-        return next(iter(self.latest(table, 1, **where)), None)
+        return next(iter(self._read(table, 1, where)), None)
 
     def get(self, table: Table, **where: Any) -> Row:
         """A row that must exist."""
-        return self.connection.execute(_select(table, _shape(where)), _bound(where)).one()
+        (row,) = self._read(table, 1, where)
+        return row
 
     def insert(self, table: Table, **values: Any) -> int:
-        return self.connection.execute(_insert(table), values).lastrowid
+        return self._write(table, _insert(table), values).lastrowid
 
     def put(self, table: Table, **values: Any) -> None:
         """Insert the row, or set these columns in the one that has its primary key."""
-        self.connection.execute(_put(table, tuple(values)), values)
+        self._write(table, _put(table, tuple(values)), values)
 
     def update(self, table: Table, where: Mapping[str, Any], **values: Any) -> None:
-        self.connection.execute(_update(table, _shape(where)), _bound(where) | values)
+        self._write(table, _update(table, _shape(where)), _bound(where) | values)
 
     def delete(self, table: Table, **where: Any) -> None:
-        self.connection.execute(_delete(table, _shape(where)), _bound(where))
+        self._write(table, _delete(table, _shape(where)), _bound(where))
 
     def fact(self, key: str, default: Any = None) -> Any:
-        if key not in self._facts:
-            row = self.find(schema.facts, key=key)
-            self._facts[key] = row and row.value
-        return default if self._facts[key] is None else self._facts[key]
+        row = self.find(schema.facts, key=key)
+        return default if row is None or row.value is None else row.value
 
     def set_fact(self, key: str, value: Any) -> None:
         self.put(schema.facts, key=key, value=value)
-        self._facts.pop(key, None)
 
     def add_blob(self, data: bytes) -> int:
         return self.insert(schema.blobs, data=data)
@@ -73,6 +98,19 @@ class Transaction:
     def drop_blob(self, blob_id: int | None) -> None:
         if blob_id is not None:
             self.delete(schema.blobs, id=blob_id)
+
+    def _read(self, table: Table, limit: int | None, where: Mapping[str, Any]) -> Sequence[Row]:
+        def query() -> Sequence[Row]:
+            statement = _select(table, _shape(where), limit)
+            return self.connection.execute(statement, _bound(where)).all()
+
+        return self._recall.ask(table, (limit, *where.items()), query)
+
+    def _write(
+        self, table: Table, statement: sql.Executable, values: Mapping[str, Any]
+    ) -> sql.CursorResult[Any]:
+        self._recall.forget(table)
+        return self.connection.execute(statement, values)
 
 
 # Statements are cached by their shape, because building one costs more than running it.
@@ -96,14 +134,10 @@ def _conditions(table: Table, shape: _Shape) -> list[sql.ColumnElement[bool]]:
 
 
 @cache
-def _select(table: Table, shape: _Shape) -> sql.Select[Any]:
-    return table.select().where(*_conditions(table, shape)).order_by(*table.primary_key)
-
-
-@cache
-def _latest(table: Table, shape: _Shape, limit: int) -> sql.Select[Any]:
-    newest_first = (column.desc() for column in table.primary_key)
-    return table.select().where(*_conditions(table, shape)).order_by(*newest_first).limit(limit)
+def _select(table: Table, shape: _Shape, limit: int | None) -> sql.Select[Any]:
+    """With a limit, the last rows and newest first."""
+    order = (column if limit is None else column.desc() for column in table.primary_key)
+    return table.select().where(*_conditions(table, shape)).order_by(*order).limit(limit)
 
 
 @cache

@@ -1,6 +1,7 @@
 """Whether a run is wanted, and when. No link, however good or bad, may burn the budget."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from edge_agent.node import windows
@@ -25,11 +26,12 @@ class Plan:
     reason: str
 
 
-def due_blocks(home: Home, tx: Transaction) -> list[Row]:
+def due_blocks(home: Home, tx: Transaction) -> Iterator[Row]:
     """Blocks that have budget, and have not yet been trained on the newest version."""
-    base = models.newest(tx).number
-    live = ledger.live_blocks(tx, home.settings(tx).privacy)
-    return [block for block in live if block.trained_on != base]
+    base, privacy = models.newest(tx).number, home.settings(tx).privacy
+    for block in reversed(tx.all(schema.blocks)):
+        if block.trained_on != base and ledger.runs_left(block, privacy):
+            yield block
 
 
 def run_seconds(tx: Transaction, steps: int) -> float | None:
@@ -73,8 +75,9 @@ def _obstacle(home: Home, tx: Transaction) -> str | None:
         return "is paused"
     if models.Slot.TRAINING in models.numbers(tx):
         return None
-    if not due_blocks(home, tx):
-        if ledger.live_blocks(tx, home.settings(tx).privacy):
+    if not any(due_blocks(home, tx)):
+        privacy = home.settings(tx).privacy
+        if any(ledger.runs_left(block, privacy) for block in reversed(tx.all(schema.blocks))):
             return "waits for a new model or new data"
         return "waits for new data" + (": no budget is left" if tx.find(schema.runs) else "")
     if len(outbox.pending(tx, kind="update")) >= MOST_WAITING_UPDATES:

@@ -72,7 +72,7 @@ def _column(group: dict[str, Any]) -> dict[str, Any]:
 
     def airtime(way: str) -> str | None:
         seconds, available = group[f"airtime_{way}_seconds"], group["window_seconds"]
-        return f"{format_duration(seconds)} {seconds / available:.0%}" if available else None
+        return f"{format_duration(seconds)} {seconds / available:.1%}" if available else None
 
     return {
         "name": group["name"],

@@ -61,6 +61,8 @@ def _parts(values: Integers) -> Iterator[bytes]:
     yield bytes([shift])
     rising = magnitudes >> shift
     for plane in range(_PLANES):
+        if not len(rising):
+            break
         above = rising > plane
         yield np.packbits(above).tobytes()
         rising = rising.compress(above)
@@ -84,6 +86,8 @@ def _chunk(reader: zstandard.ZstdDecompressionReader, count: int) -> Integers:
     values = np.zeros(count, np.int32)
     rising = np.arange(count)
     for plane in range(_PLANES):
+        if not len(rising):
+            break
         rising = rising.compress(bits(len(rising)))
         values[rising] = plane + 1
     escaped = np.ascontiguousarray(take(4 * len(rising)).reshape(4, -1).T).view("<u4").ravel()

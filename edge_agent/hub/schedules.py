@@ -1,14 +1,21 @@
 """What the hub knows of its agents' windows and silences."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from itertools import chain, islice, takewhile
+from typing import Any
 
 from edge_agent.node.messages import Period, Schedule
-from edge_agent.node.windows import upcoming
+from edge_agent.node.windows import Source, upcoming
 from scheduler.spans import Span, union, without
+from scheduler.units import HOUR
 from scheduler.windows import Always, Once, Radio, Repeating, Window
 from store import schema
 from store.transaction import Row, Transaction
+
+Openings = tuple[tuple[Any, ...], ...]
 
 
 def take_schedule(tx: Transaction, peer: Row, schedule: Schedule) -> None:
@@ -18,9 +25,25 @@ def take_schedule(tx: Transaction, peer: Row, schedule: Schedule) -> None:
 
 
 def windows_of(member: Row, start: float) -> Iterator[Window]:
+    """A hub asks this of every agent on every plan, so the next few are remembered by the hour."""
     openings = member.schedule[1] if member.schedule else []
-    sources = [(n, _rule(period), Radio(*radio)) for n, (period, *radio) in enumerate(openings)]
-    return upcoming(sources, start)
+    key = tuple((tuple(period), *radio) for period, *radio in openings)
+    reached = start
+    for window in _first_windows(key, start // HOUR * HOUR):
+        if window.end > reached:
+            yield replace(window, start=start) if window.start < start else window
+            reached = window.end
+    if math.isfinite(reached):
+        yield from upcoming(_sources(key), reached)
+
+
+@lru_cache(maxsize=4096)
+def _first_windows(openings: Openings, start: float) -> list[Window]:
+    return list(islice(upcoming(_sources(openings), start), 3))
+
+
+def _sources(openings: Openings) -> list[Source]:
+    return [(n, _rule(period), Radio(*radio)) for n, (period, *radio) in enumerate(openings)]
 
 
 def silences_of(member: Row, start: float, end: float) -> list[Span]:

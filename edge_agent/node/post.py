@@ -70,9 +70,9 @@ class StorePost:
 
     def heard(self, peer_id: bytes, address: Address) -> None:
         with self._home.write() as tx:
-            now = self._home.clock().wall
+            now, known = self._home.clock().wall, tx.get(schema.peers, node_id=peer_id).address
             tx.update(schema.peers, {"node_id": peer_id}, address=address, last_contact_at=now)
-        self.changed = True
+        self.changed |= known != list(address)
 
     def load_state(self, peer_id: bytes) -> bytes | None:
         with self._home.read() as tx:

@@ -7,7 +7,7 @@ order decides when it retires, and the other orders serve only to report what it
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 # Blocks store their spending at each of these, so the list is part of the stored format.
 REPORTED_ORDERS: tuple[float, ...] = (
@@ -15,9 +15,11 @@ REPORTED_ORDERS: tuple[float, ...] = (
     *range(11, 64),
     *(64, 80, 96, 128, 160, 192, 256, 384, 512),
 )
+_PLACES = {order: place for place, order in enumerate(REPORTED_ORDERS)}
 _WHOLE_ORDERS = [int(order) for order in REPORTED_ORDERS if order == int(order)]
 
 
+@lru_cache(maxsize=1024)
 def renyi_budget(epsilon: float, delta: float, order: float) -> float:
     """The divergence at this order that still gives (ε, δ) (Canonne, Kamath and Steinke 2020)."""
     return epsilon + (math.log(delta) + math.log(order)) / (order - 1) - math.log1p(-1 / order)
@@ -30,7 +32,7 @@ def best_order(epsilon: float, delta: float) -> int:
 
 
 def at_order(spent: Sequence[float], order: int) -> float:
-    return spent[REPORTED_ORDERS.index(order)]
+    return spent[_PLACES[order]]
 
 
 def epsilon_of(spent: Sequence[float], delta: float) -> float:

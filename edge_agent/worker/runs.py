@@ -26,7 +26,7 @@ from store import models, outbox, schema
 from store.models import Slot
 from store.transaction import Row, Transaction
 
-_CHECKPOINT_SECONDS = 10.0
+_CHECKPOINT_SECONDS = 15.0
 _LOOK_AROUND_SECONDS = 1.0
 # Of a window's bytes; the rest is for headers, repair and the model that comes down.
 _PAYLOAD_SHARE = 0.7
@@ -72,7 +72,7 @@ def _blocks(home: Home, tx: Transaction, planned: bool) -> list[Row]:
         raise Refused("no record has privacy budget left; add new data to go on learning")
     if not live:
         raise BadInput("there are no records to train on; add some with `edge-agent data add`")
-    return (planner.due_blocks(home, tx) or live) if planned else live
+    return (list(planner.due_blocks(home, tx)) or live) if planned else live
 
 
 def _descend(

@@ -94,3 +94,34 @@ def test_records_of_any_size_are_read_back_by_position(tmp_path):
     written = [b"one", b"", b"three" * 1000]
     records.write_records(tmp_path / "r", written)
     assert records.read_records(tmp_path / "r", [2, 0, 1]) == [written[2], written[0], b""]
+
+
+def test_a_read_never_recalls_what_another_process_or_a_rollback_has_undone(database):
+    def fact():
+        with database.read() as tx:
+            return tx.fact("key")
+
+    def fail():
+        with database.write() as tx:
+            tx.set_fact("key", "undone")
+            assert tx.fact("key") == "undone"
+            raise KeyError
+
+    seen = [fact()]
+    with Database.open(database.path).write() as tx:
+        tx.set_fact("key", "theirs")
+    seen.append(fact())
+    with pytest.raises(KeyError):
+        fail()
+    assert [*seen, fact()] == [None, "theirs", "theirs"]
+
+
+def test_a_reader_holds_its_lock_even_when_it_recalls_every_answer(database):
+    other = Database.open(database.path, patience=0)
+
+    def change():
+        with other.write() as tx:
+            tx.set_fact("key", 1)
+
+    with database.read(), pytest.raises(StoreError, match="locked"):
+        change()
