@@ -221,6 +221,7 @@ members = Table(
     Column("epsilon", Float),
     Column("runs_left", Integer),
     Column("schedule", Structure),
+    _required("policy_serial", Integer),
     Column("push_rate", Float),
     _required("pushes", Structure, list),
     _required("alert", Text, ""),

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from edge_agent.agent import deployment, updates
+from edge_agent.agent import deployment, policy, updates
 from edge_agent.codec.lattice import Point
 from edge_agent.codec.layout import Layout
 from edge_agent.errors import BadInput
@@ -53,7 +53,7 @@ def join(
     layout = Layout.from_wire(grant.layout)
     point = Point.from_snapshot(layout, grant.snapshot)
     versions.verify(hub, grant.manifest._replace(digest=point.digest()))
-    resolve(home.own_settings(), grant.policy, "the grant")
+    resolve(home.own_settings(), grant.policy.settings, "the grant")
     if address is not None:
         split_address(address)
 
@@ -69,11 +69,12 @@ def join(
         )
         address = address or tx.fact("hub_address") or grant.address
         facts = {"hub_id": hub.node_id, "hub_address": address, "authority": authority.to_bytes()}
-        facts |= {"name": grant.name, "policy": grant.policy, "recipe": recipe, "announced": None}
+        facts |= {"name": grant.name, "recipe": recipe, "announced": None}
         for key, value in facts.items():
             tx.set_fact(key, value)
         if grant.columns:
             tx.set_fact("columns", grant.columns)
+        policy.take_granted(tx, grant.policy)
         versions.set_model(tx, layout, grant.frozen)
         held = models.numbers(tx)
         if grant.manifest.number > held.get(models.Slot.GLOBAL, -1):
@@ -121,5 +122,5 @@ def _leave_fleet(home: Home, tx: Transaction, reason: str) -> None:
 def _forget_models(tx: Transaction) -> None:
     models.forget_all(tx)
     updates.clear_residual(tx)
-    for fact in ("delta_start", "deploy_held", "fork", "halted_at"):
+    for fact in ("delta_start", "deploy_held", "fork", "halted_at", "policy_serial"):
         tx.set_fact(fact, None)

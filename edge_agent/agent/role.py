@@ -2,10 +2,10 @@
 
 import math
 
-from edge_agent.agent import announce, deployment, downlink, planner, updates
+from edge_agent.agent import announce, deployment, downlink, planner, policy, updates
 from edge_agent.node import mail
 from edge_agent.node.home import Home
-from edge_agent.node.messages import Message, Model, Outcomes
+from edge_agent.node.messages import Message, Model, Outcomes, Policy
 from edge_agent.node.role import Call
 from scheduler.emcon import Orders
 from scheduler.windows import Window
@@ -21,6 +21,9 @@ class AgentRole:
         self._home = home
 
     def accept(self, tx: Transaction, peer: Row, message: Message) -> None:
+        if isinstance(message, Policy):
+            policy.take_policy(self._home, tx, message)
+            return
         if not isinstance(message, Model | Outcomes):
             raise mail.unexpected(message)
         if isinstance(message, Model):

@@ -57,6 +57,7 @@ def _change(context: typer.Context, key: str, value: str | None) -> None:
             for_agents = is_hub(tx) and key.partition(".")[0] in FLEET_SECTIONS
     say(f"{key} is unset." if value is None else f"{key} is now {value}.")
     if for_agents:
-        say("Agents get it in their next grant, from `hub enroll`.")
+        pinned = key.startswith(("privacy.ceilings", "privacy.delta"))
+        say(f"Agents get it {'only in a new grant' if pinned else 'at their next contact'}.")
     if key == "link.listen" and home.paths.ring(peek=True):
         say("The daemon keeps its socket; restart it to listen there.")

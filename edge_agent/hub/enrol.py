@@ -11,7 +11,7 @@ from edge_agent.codec.lattice import Point, choose_steps
 from edge_agent.codec.layout import Layout
 from edge_agent.codec.uplink import Floats
 from edge_agent.errors import BadInput
-from edge_agent.hub import intake
+from edge_agent.hub import intake, policy
 from edge_agent.hub.publishing import Optimiser, publish
 from edge_agent.node import enrolment, versions
 from edge_agent.node.home import Home, require_hub
@@ -124,7 +124,13 @@ def _admit(home: Home, tx: Transaction, name: str, agent: PublicIdentity) -> Non
     else:
         tx.insert(schema.peers, node_id=agent.node_id, name=name, public_identity=agent.to_bytes())
         held, now = models.newest(tx).number, home.clock()
-        tx.insert(schema.members, peer_id=agent.node_id, held_version=held, last_reported=now)
+        tx.insert(
+            schema.members,
+            peer_id=agent.node_id,
+            held_version=held,
+            last_reported=now,
+            policy_serial=policy.current(home, tx).serial,
+        )
     home.log(tx, "enrol", f"enrolled {name}, {agent.fingerprint}")
 
 
@@ -137,7 +143,7 @@ def _grant(home: Home, tx: Transaction) -> enrolment.Grant:
         name="",
         hub=home.identity.public.to_bytes(),
         address=settings.link.hub or join_address((host, port)),
-        policy=settings.for_fleet(),
+        policy=policy.current(home, tx),
         layout=tx.fact("layout"),
         classes=tx.fact("classes"),
         columns=tx.fact("columns"),

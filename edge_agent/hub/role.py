@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from edge_agent.hub import downlink, intake, publishing, rounds, schedules
+from edge_agent.hub import downlink, intake, policy, publishing, rounds, schedules
 from edge_agent.hub.pushes import Pusher
 from edge_agent.node import mail
 from edge_agent.node.home import Home
@@ -34,9 +34,11 @@ class HubRole:
 
     def prepare(self, tx: Transaction, peer: Row) -> None:
         downlink.prepare(self._home, tx, peer)
+        policy.prepare(self._home, tx, peer)
 
     def delivered(self, tx: Transaction, row: Row) -> None:
         downlink.delivered(tx, row)
+        policy.delivered(tx, row)
 
     def pushed(self, tx: Transaction, row: Row) -> None:
         self._pusher.pushed(tx, row)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from edge_agent.errors import BadInput
-from edge_agent.node.messages import Manifest, Whole, decode, encode
+from edge_agent.node.messages import Manifest, Policy, Whole, decode, encode
 from transport import bundle
 from transport.errors import TransportError
 from transport.identity import Identity, PublicIdentity
@@ -29,7 +29,7 @@ class Grant(NamedTuple):
     name: str
     hub: bytes
     address: str
-    policy: dict[str, Any]
+    policy: Policy
     layout: Any
     classes: list[str] | None
     columns: list[str] | None

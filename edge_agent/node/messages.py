@@ -90,15 +90,23 @@ class Schedule(NamedTuple):
     silences: Annotated[list[Period], Field(max_length=1000)]
 
 
+class Policy(NamedTuple):
+    """The fleet's settings. An agent ignores the ceilings in it."""
+
+    serial: Whole
+    settings: dict[str, dict[str, Any]]
+
+
 class Receipt(NamedTuple):
     """For a courier. On a link, receipts are part of the protocol."""
 
     bundle_ids: list[bytes]
 
 
-Message = Update | Model | Outcomes | Report | Schedule | Receipt
+Message = Update | Model | Outcomes | Report | Schedule | Policy | Receipt
 KINDS: dict[str, type[Message]] = {
-    kind.__name__.lower(): kind for kind in (Update, Model, Outcomes, Report, Schedule, Receipt)
+    kind.__name__.lower(): kind
+    for kind in (Update, Model, Outcomes, Report, Schedule, Policy, Receipt)
 }
 
 

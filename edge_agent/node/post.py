@@ -29,7 +29,10 @@ class StorePost:
             if (peer := mail.member(tx, peer_id)) is None:
                 return None
             self._role.prepare(tx, peer)
-            for row in outbox.pending(tx, peer_id=peer_id):
+            # A one-way push gets no receipt, so anything ahead of the model would stay there.
+            for row in sorted(
+                outbox.pending(tx, peer_id=peer_id), key=lambda row: row.kind != "model"
+            ):
                 if row.state == outbox.State.WAITING and level.allows(row.kind):
                     return Waiting(row.bundle_id, row.bytes)
         return None

@@ -129,6 +129,7 @@ def upgrade() -> None:
         sa.Column("epsilon", sa.Float(), nullable=True),
         sa.Column("runs_left", sa.Integer(), nullable=True),
         sa.Column("schedule", sa.LargeBinary(), nullable=True),
+        sa.Column("policy_serial", sa.Integer(), nullable=False),
         sa.Column("push_rate", sa.Float(), nullable=True),
         sa.Column("pushes", sa.LargeBinary(), nullable=False),
         sa.Column("alert", sa.Text(), nullable=False),

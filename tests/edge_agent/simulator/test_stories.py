@@ -1,4 +1,5 @@
 import os
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 from edge_agent.hub import intake
 from edge_agent.simulator.scenario import read_scenario
+from edge_agent.steering import change_setting
 from scheduler.units import DAY
 from tests.support import RECIPE, blobs, rows
 
@@ -184,3 +186,13 @@ def test_a_misspelt_key_is_named_with_the_nearest_right_one(cli, tmp_path):
     assert "did you mean agents.link.loss" in cli(
         tmp_path, "simulate", tmp_path / "s.toml", status=2
     )
+
+
+def test_other_mail_for_a_silent_agent_does_not_keep_its_models_back(simulate):
+    def retune(fleet):
+        for half_day in range(1, 6):
+            change = partial(change_setting, fleet.hub.home, "training.steps", str(half_day))
+            fleet.world.at(half_day * DAY / 2 - 60, change)
+
+    report = simulate(3, {}, {"emcon": [{"from": "2h"}]}, prepare=retune)
+    assert report["agents"][1]["deployed"] >= report["version"] - 2 > 0

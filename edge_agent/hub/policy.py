@@ -1,0 +1,38 @@
+"""Changes to the fleet's training settings, on their way to agents that have already joined."""
+
+from typing import Any
+
+from edge_agent.node import mail
+from edge_agent.node.home import Home
+from edge_agent.node.messages import Policy
+from store import outbox, schema
+from store.transaction import Row, Transaction
+
+
+def current(home: Home, tx: Transaction) -> Policy:
+    """The settings as they stand, under a new serial if they have changed."""
+    settings: dict[str, Any] = home.settings(tx).for_fleet()
+    serial, numbered = tx.fact("numbered_policy", [0, None])
+    if numbered != settings:
+        # The time keeps a hub that was restored from repeating a serial.
+        serial = max(serial + 1, int(home.clock().wall))
+        tx.set_fact("numbered_policy", [serial, settings])
+    return Policy(serial, settings)
+
+
+def prepare(home: Home, tx: Transaction, peer: Row) -> None:
+    policy = current(home, tx)
+    told = [tx.get(schema.members, peer_id=peer.node_id).policy_serial]
+    told += [
+        row.details["serial"]
+        for row in outbox.pending(tx, peer_id=peer.node_id)
+        if row.kind == "policy"
+    ]
+    if policy.serial not in told:
+        mail.supersede(home, tx, peer, "policy")
+        mail.queue(home, tx, peer, policy, {"serial": policy.serial, "updates": []})
+
+
+def delivered(tx: Transaction, row: Row) -> None:
+    if row.kind == "policy":
+        tx.update(schema.members, {"peer_id": row.peer_id}, policy_serial=row.details["serial"])
