@@ -55,7 +55,9 @@ class Host:
             self._boots, self._booted_at = self._boots + 1, math.inf
 
     def boot(self) -> None:
-        self._booted_at = min(self._booted_at, self.world.now)
+        if self._booted_at == math.inf:
+            # Whatever the operator did while it was off counts as a short boot of its own.
+            self._boots, self._booted_at = self._boots + 1, self.world.now
         self.start()
 
     def ring(self) -> None:
