@@ -13,6 +13,7 @@ from pydantic import (
     Field,
     PlainSerializer,
     ValidationError,
+    model_validator,
 )
 
 from edge_agent.errors import BadInput
@@ -92,12 +93,36 @@ class Codec(Section):
 
 
 class Aggregation(Section):
-    rule: Annotated[Literal["mean"], Word] = "mean"
+    rule: Annotated[Literal["mean", "trimmed-mean", "median", "multi-krum"], Word] = "mean"
+    tolerate: Count = 1
+    weights: Annotated[Literal["records", "equal"], Word] = "records"
     buffer: Count = 5
     max_wait: Duration = 12 * HOUR
     momentum: Share = 0.6
     look_ahead: Annotated[float, Field(ge=0, le=4)] = 1.0
     secure: Literal[False] = False
+
+    @property
+    def fewest_agents(self) -> int:
+        """How many must contribute to a round before the rule's guarantee holds."""
+        if self.rule == "mean":
+            return 1
+        return 2 * self.tolerate + (3 if self.rule == "multi-krum" else 1)
+
+    @property
+    def requirement(self) -> str:
+        bad = f"{self.tolerate} bad one{'s' * (self.tolerate != 1)}"
+        return f"{self.rule} needs {self.fewest_agents} agents in a round to tolerate {bad}"
+
+    @model_validator(mode="after")
+    def _buffer_suits_rule(self) -> "Aggregation":
+        if self.buffer < self.fewest_agents:
+            other_way = ", or lower aggregation.tolerate" * (self.tolerate > 1)
+            raise ValueError(
+                f"{self.requirement}, and the buffer is {self.buffer}; "
+                f"raise aggregation.buffer to {self.fewest_agents}{other_way}"
+            )
+        return self
 
 
 class Push(Section):

@@ -22,15 +22,22 @@ _TAPERED_SHARE = 0.4  # of a record's runs
 
 @dataclass(frozen=True)
 class Round:
-    """`closes_at` is infinite while the buffer is empty."""
+    """`closes_at` is infinite while the buffer is empty, or has too few agents for the rule."""
 
     updates: Sequence[Row]
     active: Sequence[Row]
     closes_at: float
     waits_for: str
 
-    def weights(self) -> dict[bytes, float]:
-        """Each active agent's share of the fleet, by its capped record count."""
+    @property
+    def is_short(self) -> bool:
+        """Whether it holds updates that must wait for more agents, even if told to close."""
+        return bool(self.updates) and math.isinf(self.closes_at)
+
+    def weights(self, settings: Aggregation) -> dict[bytes, float]:
+        """Each active agent's share of the fleet: equal, or by its capped record count."""
+        if settings.weights == "equal":
+            return {member.peer_id: 1 / len(self.active) for member in self.active}
         claimed = {member.peer_id: member.records for member in self.active}
         for update in self.updates:
             claimed[update.peer_id] = max(update.records, claimed[update.peer_id] or 0)
@@ -42,10 +49,12 @@ class Round:
 
 def current(tx: Transaction, settings: Aggregation, now: Instant) -> Round:
     updates = tx.all(schema.updates, state=BUFFERED)
-    if not updates:
+    if not updates and settings.rule == "mean":
         return Round((), (), math.inf, "waits for a first update")
     contributors = {update.peer_id for update in updates}
     active = _active(tx, settings, now, contributors)
+    if len(contributors) < settings.fewest_agents:
+        return Round(updates, active, math.inf, _shortfall(settings, len(contributors), active))
     missing = min(settings.buffer, len(active)) - len(contributors)
     if missing <= 0:
         return Round(updates, active, now.wall, "is full")
@@ -81,6 +90,15 @@ def taper(tx: Transaction, closing: Round, settings: Settings, now: Instant) -> 
 
 def freshness(cycles: float) -> float:
     return float(0.5 ** (cycles / HALF_LIFE_CYCLES))
+
+
+def _shortfall(settings: Aggregation, contributors: int, active: Sequence[Row]) -> str:
+    missing = settings.fewest_agents - contributors
+    agents = f"{missing}{' more' * (contributors > 0)} agent{'s' * (missing != 1)}"
+    state = f"waits for {agents}, because {settings.requirement}"
+    if len(active) < settings.fewest_agents:
+        state += f"; the fleet has {len(active)} active, so enrol more or change aggregation.rule"
+    return state
 
 
 def _enrolled(tx: Transaction) -> list[Row]:

@@ -6,6 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from edge_agent.errors import Refused
+from edge_agent.hub import rounds
 from edge_agent.node.home import Home, is_hub, require_hub
 from edge_agent.node.locks import locked
 from edge_agent.tiers import Tier
@@ -53,7 +55,14 @@ class Jobs:
         with self._home.read() as tx:
             require_hub(tx)
         with self._alone():
-            return due.aggregate(self._home, self._learner, forced=True)
+            number = due.aggregate(self._home, self._learner, forced=True)
+        if number is None:
+            with self._home.read() as tx:
+                settings = self._home.settings(tx).aggregation
+                waiting = rounds.current(tx, settings, self._home.clock())
+            if waiting.is_short:
+                raise Refused(f"nothing was published: the round {waiting.waits_for}")
+        return number
 
     def roll_back(self, version: int) -> int:
         with self._alone():
