@@ -245,13 +245,13 @@ def _store(context: typer.Context, wanted: Sequence[tuple[Rule, Radio]]) -> None
     from edge_agent.node import windows
 
     with changing(context) as home, home.write() as tx:
-        added = windows.add(tx, wanted)
+        added, (rule, radio) = windows.add(tx, wanted), wanted[0]
+        outdated = windows.drop_outdated(tx, rule, radio) if isinstance(rule, Passes) else []
         if len(wanted) == len(added) == 1:
-            outcome = (
-                f"added window {added[0]}: {wanted[0][0].describe()}, {_describe(wanted[0][1])}"
-            )
+            outcome = f"added window {added[0]}: {rule.describe()}, {_describe(radio)}"
         else:
             outcome = f"added {count(len(added), 'window')}"
+        outcome += "".join(f", in place of window {source}" for source in outdated)
         if added:
             home.log(tx, "window", outcome)
     known = len(wanted) - len(added)

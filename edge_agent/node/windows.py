@@ -46,6 +46,21 @@ def add(tx: Transaction, windows: Sequence[tuple[Rule, Radio]]) -> list[int]:
     ]
 
 
+def drop_outdated(tx: Transaction, fresh: Passes, radio: Radio) -> list[int]:
+    """Remove the rules that these newer elements take the place of, and return their ids."""
+    epochs = {satellite.number: satellite.epoch for satellite in fresh.satellites}
+    outdated = tuple(
+        source
+        for source, rule, its_radio in sources(tx)
+        if isinstance(rule, Passes)
+        and rule != fresh
+        and (rule.site, rule.mask_degrees, its_radio) == (fresh.site, fresh.mask_degrees, radio)
+        and all(epochs.get(each.number, -math.inf) > each.epoch for each in rule.satellites)
+    )
+    tx.delete(schema.windows, id=outdated)
+    return list(outdated)
+
+
 def move(tx: Transaction, site: Site) -> int:
     """Returns how many rules follow the platform."""
     passes = [(n, rule) for n, rule, _ in sources(tx) if isinstance(rule, Passes)]

@@ -394,3 +394,14 @@ def test_output_survives_a_terminal_that_knows_only_ascii(agent):
         program, env={"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True
     )
     assert b"? 8" in done.stdout
+
+
+def test_newer_elements_replace_a_satellite_s_old_ones(cli, agent, cases):
+    def add(name, mask):
+        options = "--sat", "25544", "--site=40,-83", "--rate", "2400bit", "--mask", mask
+        return cli(agent, "window", "satellite", cases / "windows" / name, *options)
+
+    add("iss_3line.tle", 10)
+    add("iss_3line.tle", 30)
+    assert "in place of window 1." in add("stations.tle", 10)
+    assert [row.id for row in rows(agent, "windows")] == [2, 3]
