@@ -69,7 +69,10 @@ class Pusher:
         self._calls.pop(row.peer_id, None)
         *earlier, last = _history(tx.get(schema.members, peer_id=row.peer_id))
         history = [*earlier, last._replace(whole=True)]
-        tx.update(schema.members, {"peer_id": row.peer_id}, pushes=history, push_rate=None)
+        tx.update(schema.members, {"peer_id": row.peer_id}, pushes=history)
+        # An operator's order is for the newest version, which may have waited behind this one.
+        if row.details["version"] == models.newest(tx).number:
+            tx.update(schema.members, {"peer_id": row.peer_id}, push_rate=None)
         # It has had its chance, so a newer model may now take its place.
         tx.update(schema.outbox, {"id": row.id}, begun=False)
 

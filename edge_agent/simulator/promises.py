@@ -56,17 +56,22 @@ class Promises:
             raise self._world.broken("members only", f"the hub sent to {whom}")
         return member
 
-    def hub_worked(self) -> None:
+    def note_newest(self) -> int | None:
+        """Remember the bytes of the hub's newest version, and return its number if it is new."""
         with self._hub.home.read() as tx:
             newest = models.newest(tx)
             if newest.number in self._published:
-                return
+                return None
             self._published[newest.number] = hashlib.sha256(versions.export(tx, newest)).digest()
-            last = tx.find(schema.updates, state="counted", counted_in=newest.number)
-            if newest.number and (last is None or tx.find(schema.updates, state=BUFFERED)):
-                raise self._world.broken(
-                    "delivery", f"version {newest.number} left its updates to count again"
-                )
+        return int(newest.number)
+
+    def hub_worked(self) -> None:
+        if number := self.note_newest():
+            with self._hub.home.read() as tx:
+                counted = tx.find(schema.updates, state="counted", counted_in=number)
+                if counted is None or tx.find(schema.updates, state=BUFFERED):
+                    how = f"version {number} left its updates to count again"
+                    raise self._world.broken("delivery", how)
 
     def agent_worked(self, member: Member) -> None:
         home = member.host.home

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from edge_agent.hub import intake
+from edge_agent.hub import intake, pushes
 from edge_agent.simulator.scenario import read_scenario
 from edge_agent.steering import change_setting
+from edge_agent.worker import due
 from scheduler.units import DAY
 from tests.support import RECIPE, blobs, rows
 
@@ -78,7 +79,8 @@ def test_a_bundle_that_needs_nine_windows_arrives_while_newer_ones_appear(simula
         fleet.world.at(3 * DAY - 1, lambda: arrivals.extend(rows(fleet.hub.home, "updates")))
         fleet.world.at(0.1 * DAY, lambda: fleet.members[0].collect(50))
 
-    fleet = simulate(3, thin, parameters=900_000, prepare=watch)["fleet"]
+    settings = {"codec": {"uplink_step": 3}}
+    fleet = simulate(3, thin, parameters=900_000, settings=settings, prepare=watch)["fleet"]
     days = (arrivals[0].received[1] - 1000) / DAY
     assert [update.sequence for update in arrivals[:1]] == [1]
     assert 8 <= days * 8 < 12
@@ -154,8 +156,9 @@ def test_a_restricted_agent_keeps_to_its_caps_and_kinds_and_still_delivers(simul
         restricted(kinds=["schedule"]),
     )
     by_bytes, by_time, by_kind = simulate(2, *groups, parameters=80_000)["agents"]
-    assert by_bytes["median_wait_hours"] >= 3
-    assert by_time["median_wait_hours"] >= 3
+    # An update is about 10 kB, and either cap lets about 3 kB through in an hour.
+    assert by_bytes["median_wait_hours"] > 2
+    assert by_time["median_wait_hours"] > 2
     assert (by_kind["updates_arrived"], by_kind["version"] > 0) == (0, True)
 
 
@@ -196,3 +199,26 @@ def test_other_mail_for_a_silent_agent_does_not_keep_its_models_back(simulate):
 
     report = simulate(3, {}, {"emcon": [{"from": "2h"}]}, prepare=retune)
     assert report["agents"][1]["deployed"] >= report["version"] - 2 > 0
+
+
+def test_an_ordered_push_brings_the_newest_model_even_behind_an_older_push(simulate):
+    slow = {"windows": [{"always": True, "rate": "2400bit"}], "emcon": [{"from": "1h"}]}
+    ordered = []
+
+    def meddle(fleet):
+        def during_a_push():
+            ordered.append(due.roll_back(fleet.hub.home, None, 0))
+            fleet.promises.note_newest()
+            change_setting(fleet.hub.home, "push.bytes_per_day", "0")
+            pushes.request(fleet.hub.home, "group0-1", None, None)
+            fleet.hub.ring()
+
+        def once_a_push_begins():
+            if fleet.world.now > 3600 and not ordered:
+                ordered.append(None)
+                fleet.world.after(5, during_a_push)
+
+        fleet.members[0].air.on_datagram = once_a_push_begins
+
+    report = simulate(0.35, slow, {"windows": ALWAYS}, parameters=26_000, prepare=meddle)
+    assert report["agents"][0]["version"] == ordered[1]
