@@ -95,7 +95,9 @@ class Database:
 
     def _connect(self) -> sqlite3.Connection:
         address = f"{self.path.absolute().as_uri()}?mode=rw"
-        self._driver = sqlite3.connect(address, self._patience, isolation_level=None, uri=True)
+        self._driver = sqlite3.connect(
+            address, timeout=self._patience, isolation_level=None, uri=True
+        )
         self._driver.execute("PRAGMA foreign_keys = ON")
         # A rollback journal, because WAL can lose commits and, before SQLite 3.51.3, corrupt.
         if self._durable:

@@ -108,6 +108,8 @@ class OrderBook:
         if now.jump is not None and now.jump != before.jump:
             effect = "; silent until the clock is confirmed" if now.jump.shuts_gate else ""
             policy = policy.noting(f"the clock {now.jump}{effect}")
+        if now.standing != before.standing:
+            policy = policy.noting("silent, since an order could not be saved when it was given")
         was, is_now = ({order.id: order for order in each.in_force} for each in (before, now))
         for number in sorted(was.keys() ^ is_now.keys()):
             event = "began" if number in is_now else "ended"

@@ -95,7 +95,7 @@ def test_a_full_disk_cannot_stop_an_order_of_silence(node, monkeypatch):
         patch.setattr(orders, "write_atomically", full)
         emcon.set_standing(node.book, SILENT)
     assert not node.can_send()
-    emcon.set_standing(node.book, OPEN)
+    assert "could not be saved" in emcon.set_standing(node.book, OPEN).journal[0][2]
     monkeypatch.setattr(orders, "write_atomically", full)
     with pytest.raises(Failure, match="now silent"):
         emcon.add_order(node.book, SILENT, 10.0)
