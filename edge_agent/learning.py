@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from edge_agent.codec.uplink import Floats
-from store.transaction import Row
+from store import schema
+from store.transaction import Row, Transaction
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,13 @@ class Stock:
         return cls(
             folder / block.file, block.form, block.records + len(block.vacated), block.vacated
         )
+
+    @classmethod
+    def all_present(cls, folder: Path, tx: Transaction) -> list["Stock"]:
+        """Every block whose records are still here, whether or not it has budget."""
+        return [
+            cls.of(folder, each) for each in tx.all(schema.blocks) if each.file and each.records
+        ]
 
     @classmethod
     def held_out(cls, folder: Path, holdout: Mapping[str, Any]) -> "Stock":

@@ -56,7 +56,7 @@ def change_setting(home: Home, key: str, text: str | None) -> str:
         *likelier, last = (_with(own, key, value) for value in _readings(text))
         changed = next((each for each in likelier if _is_valid(each)), last)
         wanted = resolve(changed, None, "cannot set that")
-        if policy is not None and key.startswith("privacy."):
+        if policy is not None and text is not None:
             _require_no_looser(key, wanted, policy)
         home.save_settings(changed)
         home.log(tx, "config", f"{key} unset" if text is None else f"{key} set to {text}")
@@ -103,7 +103,5 @@ def _require_no_looser(key: str, wanted: Settings, policy: dict[str, Any]) -> No
         for tier in Tier
     }
     value, limit = asked.get(key, (0, 0))
-    if value > limit and key in flatten(
-        normalised(wanted.model_dump(mode="json", exclude_unset=True))
-    ):
+    if value > limit:
         raise Refused(f"the fleet's {key} is {limit:g}; a platform may be stricter, never looser")

@@ -19,9 +19,14 @@ def version_in(tx: Transaction, slot: Slot) -> Row | None:
     return checkpoint and tx.get(schema.versions, number=checkpoint.version)
 
 
+def held_in(tx: Transaction, slot: str) -> Row:
+    """The version in a slot that must be filled."""
+    return tx.get(schema.versions, number=tx.get(schema.checkpoints, name=slot).version)
+
+
 def newest(tx: Transaction) -> Row:
     """The global version, which every node has once it belongs to a fleet."""
-    return tx.get(schema.versions, number=tx.get(schema.checkpoints, name=Slot.GLOBAL).version)
+    return held_in(tx, Slot.GLOBAL)
 
 
 def numbers(tx: Transaction) -> dict[str, int]:

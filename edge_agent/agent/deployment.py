@@ -6,7 +6,7 @@ from edge_agent.errors import Refused
 from edge_agent.node import hooks, versions
 from edge_agent.node.home import Home, require_agent, require_fleet
 from edge_agent.node.locks import locked
-from store import models, schema
+from store import models
 from store.files import SHARED, write_atomically
 from store.models import Slot
 from store.transaction import Transaction
@@ -53,7 +53,7 @@ def roll_back(home: Home) -> int:
         held = models.numbers(tx)
         if held.get(Slot.LAST_GOOD, held[Slot.DEPLOYED]) == held[Slot.DEPLOYED]:
             raise Refused(f"there is no good model before version {held[Slot.DEPLOYED]} to go to")
-        versions.load(tx, tx.get(schema.versions, number=held[Slot.LAST_GOOD]))
+        versions.load(tx, models.held_in(tx, Slot.LAST_GOOD))
         deploy(home, tx, held[Slot.LAST_GOOD], outgoing_is_good=False)
         tx.set_fact("deploy_held", True)
         home.log(tx, "deploy", "rolled back; new models wait for `edge-agent model deploy`")

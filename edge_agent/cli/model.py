@@ -73,12 +73,12 @@ def export(context: typer.Context, file: Path, slot: Slot = Which.DEPLOYED) -> N
     """Write a model as a safetensors file."""
     from edge_agent.node import versions
     from edge_agent.node.home import require_fleet
-    from store import models, schema
+    from store import models
     from store.files import SHARED, write_atomically
 
     with home_of(context).read() as tx:
         require_fleet(tx)
-        version = tx.get(schema.versions, number=models.numbers(tx)[slot])
+        version = models.held_in(tx, slot)
         data = versions.export(tx, version)
     write_atomically(file, data, mode=SHARED)
     say(f"Wrote version {version.number} to {file}.")

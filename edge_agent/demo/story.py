@@ -134,7 +134,7 @@ def _held(home: Home, slot: Slot) -> int:
 
 def _accuracy(cast: Cast, home: Home, slot: Slot) -> float:
     with home.read() as tx:
-        version = tx.get(schema.versions, number=models.numbers(tx)[slot])
+        version = models.held_in(tx, slot)
         weights = versions.load(tx, version).weights()
     return cast.learner.score_dataset(weights, cast.test).summary
 

@@ -45,13 +45,12 @@ def take_report(home: Home, tx: Transaction, peer: Row, held: Manifest) -> None:
     except TransportError:
         raise BadInput("it reports a version that this hub never signed") from None
     known = tx.find(schema.versions, number=held.number, digest=held.digest)
-    member = tx.get(schema.members, peer_id=peer.node_id)
     # A delta from there has just failed, so that copy is damaged and only a snapshot will do.
     sent = tx.find(schema.outbox, peer_id=peer.node_id, kind="model")
     failed = sent is not None and sent.base_version == held.number
     usable = known is not None and (not failed or held.number == models.newest(tx).number)
     tx.update(
-        schema.members, {"peer_id": member.peer_id}, held_version=held.number if usable else None
+        schema.members, {"peer_id": peer.node_id}, held_version=held.number if usable else None
     )
     mail.supersede(home, tx, peer, "model")
     if known is None:

@@ -59,7 +59,7 @@ def announce_emcon(home: Home) -> str | None:
 
 
 def emcon_command_owed(home: Home, orders: Orders) -> str | None:
-    last_state, _, last_command = "", "", ""
+    last_state = last_command = ""
     with suppress(FileNotFoundError):
         last_state, _, last_command = _marker(home).read_text().partition("\n")
     try:

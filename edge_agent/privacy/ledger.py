@@ -52,6 +52,15 @@ def live_blocks(tx: Transaction, privacy: Privacy) -> list[Row]:
     return [block for block in tx.all(schema.blocks, retired=False) if runs_left(block, privacy)]
 
 
+def most_runs_left(tx: Transaction, privacy: Privacy) -> int:
+    """How long this platform can go on training with the records that it has."""
+    return max((runs_left(block, privacy) for block in tx.all(schema.blocks)), default=0)
+
+
+def blocks_charged(tx: Transaction, run_id: int) -> tuple[int, ...]:
+    return tuple(each.block_id for each in tx.all(schema.charges, run_id=run_id))
+
+
 def charge(tx: Transaction, privacy: Privacy, run_id: int, charges: Sequence[Charge]) -> None:
     """Spend before the first step, for good. Refuses the whole run if any block can't afford it."""
     for each in charges:
@@ -73,8 +82,8 @@ def charge(tx: Transaction, privacy: Privacy, run_id: int, charges: Sequence[Cha
 
 def allow_another_run(tx: Transaction, run_id: int, base_version: int) -> None:
     """A run's update came to nothing, so the planner may use its blocks on that version again."""
-    for each in tx.all(schema.charges, run_id=run_id):
-        tx.update(schema.blocks, {"id": each.block_id, "trained_on": base_version}, trained_on=None)
+    trained = {"id": blocks_charged(tx, run_id), "trained_on": base_version}
+    tx.update(schema.blocks, trained, trained_on=None)
 
 
 def statement(tx: Transaction, privacy: Privacy) -> list[dict[str, Any]]:

@@ -50,9 +50,8 @@ def summary(hub: Host, members: Sequence[Member], days: list[dict[str, Any]]) ->
 
 def _budget(member: Member) -> tuple[float, int]:
     with member.host.home.read() as tx:
-        privacy, blocks = member.host.home.settings(tx).privacy, tx.all(schema.blocks)
-    epsilon = max((block.epsilon_spent for block in blocks), default=0.0)
-    return epsilon, max((ledger.runs_left(block, privacy) for block in blocks), default=0)
+        epsilon = max((block.epsilon_spent for block in tx.all(schema.blocks)), default=0.0)
+        return epsilon, ledger.most_runs_left(tx, member.host.home.settings(tx).privacy)
 
 
 def _agent(hub: Host, member: Member) -> dict[str, Any]:

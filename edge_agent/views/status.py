@@ -60,7 +60,7 @@ def status(outlook: Outlook) -> dict[str, Any]:
 def _budget(outlook: Outlook) -> dict[str, Any]:
     settings = outlook.home.settings(outlook.tx)
     live = ledger.live_blocks(outlook.tx, settings.privacy)
-    runs = max((ledger.runs_left(block, settings.privacy) for block in live), default=0)
+    runs = ledger.most_runs_left(outlook.tx, settings.privacy)
     gap = windows.usual_gap(outlook.sources, outlook.now, _DAYS_AHEAD)
     days = runs * max(settings.training.min_interval, gap or 0.0) / DAY
     return {"records": sum(block.records for block in live), "runs_left": runs, "days_left": days}

@@ -21,7 +21,6 @@ from edge_agent.settings import Settings
 from edge_agent.training.learner import RecipeLearner
 from edge_agent.worker.recipes import SAMPLED_FOR_ADVICE
 from scheduler.units import DAY, format_duration, format_size
-from store import schema
 from transport.link import airtime_bytes
 
 Finding = tuple[str, bool | None, str]
@@ -44,8 +43,7 @@ def _training(home: Home, learner: RecipeLearner, figures: dict[str, Any]) -> It
     with home.read() as tx:
         settings, parameters = home.settings(tx), versions.layout_of(tx).parameters
         measured = planner.run_seconds(tx, settings.training.steps)
-        blocks = [block for block in tx.all(schema.blocks) if block.file and block.records]
-        stocks = [Stock.of(home.paths.records, block) for block in blocks]
+        stocks = Stock.all_present(home.paths.records, tx)
         if holdout := tx.fact("holdout"):
             stocks.append(Stock.held_out(home.paths.records, holdout))
         hub = is_hub(tx)
@@ -89,7 +87,7 @@ def _link(home: Home, figures: dict[str, Any]) -> Iterator[Finding]:
     end = orders.anchor.wall + _DAYS_AHEAD * DAY
     with home.read() as tx:
         settings, hub = home.settings(tx), is_hub(tx)
-        live = ledger.live_blocks(tx, settings.privacy)
+        runs = ledger.most_runs_left(tx, settings.privacy)
         known = windows.sources(tx)
     upcoming = windows.upcoming(known, orders.anchor.wall)
     coming = list(takewhile(lambda window: window.start < end, upcoming))
@@ -124,7 +122,6 @@ def _link(home: Home, figures: dict[str, Any]) -> Iterator[Finding]:
             yield "link", timely, f"{about}, and needs {math.ceil(needed)} windows.{late}"
         between_runs = max(between_runs, (gap or 0.0) * math.ceil(needed))
     if not hub:
-        runs = max((ledger.runs_left(block, settings.privacy) for block in live), default=0)
         figures["runs_left"], figures["budget_days"] = runs, runs * between_runs / DAY
         lasting = (
             f", at least {format_duration(runs * between_runs)}" if runs and between_runs else ""

@@ -115,7 +115,7 @@ def evaluate(
 ) -> dict[str, Any]:
     dataset = _read(home, learner, path, label)
     with home.read() as tx:
-        version = tx.get(schema.versions, number=models.numbers(tx)[slot])
+        version = models.held_in(tx, slot)
         values = versions.load(tx, version).weights()
     found = learner.score_dataset(values, dataset)
     figures = {"loss": float(found.losses.mean()), found.measure: found.summary}

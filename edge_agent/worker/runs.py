@@ -80,10 +80,9 @@ def _descend(
 ) -> Generator[None, None, tuple[bool, dict[str, Any] | None]]:
     """Returns whether to end here; if not, the run has moved to a newer version."""
     with home.write() as tx:
-        _running(tx)
         _restart_if_wanted(home, tx)
         run = _running(tx)
-        base = tx.get(schema.versions, number=models.numbers(tx)[Slot.TRAINING])
+        base = models.held_in(tx, Slot.TRAINING)
         weights, saved = versions.load(tx, base).weights(), models.progress(tx)
         rates = [
             (Stock.of(home.paths.records, block), charge.sample_rate)
@@ -146,10 +145,9 @@ def _finish(home: Home, run: Row, base: Row, change: Floats, began: float) -> di
         tier = strictest_tier(tiers)
         updates.keep_residual(tx, quantised.residual.astype("<f4").tobytes(), tier.value)
 
-        charged = tuple(charge.block_id for charge in tx.all(schema.charges, run_id=run.id))
+        charged = ledger.blocks_charged(tx, run.id)
         epsilon = max(block.epsilon_spent for block in tx.all(schema.blocks, id=charged))
-        live = ledger.live_blocks(tx, settings.privacy)
-        runs_left = max((ledger.runs_left(block, settings.privacy) for block in live), default=0)
+        runs_left = ledger.most_runs_left(tx, settings.privacy)
         update = Update(
             sequence=0,
             parent=b"",
@@ -207,9 +205,9 @@ def _should_restart(home: Home, tx: Transaction) -> bool:
 def _restart_if_wanted(home: Home, tx: Transaction) -> None:
     """Spend the steps that are left on the new version. The charge stands, and is not repeated."""
     if _should_restart(home, tx):
-        run, base = tx.get(schema.runs, state="running"), models.newest(tx).number
+        run, base = _running(tx), models.newest(tx).number
         tx.update(schema.runs, {"id": run.id}, steps_discarded=run.steps_done)
-        charged = tuple(charge.block_id for charge in tx.all(schema.charges, run_id=run.id))
+        charged = ledger.blocks_charged(tx, run.id)
         tx.update(schema.blocks, {"id": charged}, trained_on=base)
         models.point(tx, Slot.TRAINING, base)
         home.log(tx, "train", f"run {run.id} restarted on version {base}")

@@ -32,9 +32,9 @@ def try_newest(
         require_fleet(tx)
         newest, tolerance = models.newest(tx), home.settings(tx).deploy.tolerance
         deployed, last_good = (models.version_in(tx, s) for s in (Slot.DEPLOYED, Slot.LAST_GOOD))
-        blocks = [block for block in tx.all(schema.blocks) if block.file and block.records]
+        stocks = Stock.all_present(home.paths.records, tx)
     assert deployed is not None
-    learner, stocks = make_learner(), [Stock.of(home.paths.records, block) for block in blocks]
+    learner = make_learner()
 
     def score(version: Row) -> Scores:
         with home.read() as tx:
