@@ -96,6 +96,7 @@ class Aggregation(Section):
     rule: Annotated[Literal["mean", "trimmed-mean", "median", "multi-krum"], Word] = "mean"
     tolerate: Count = 1
     weights: Annotated[Literal["records", "equal"], Word] = "records"
+    rounds: Annotated[Literal["buffered", "synchronous"], Word] = "buffered"
     buffer: Count = 5
     max_wait: Duration = 12 * HOUR
     momentum: Share = 0.6
@@ -116,7 +117,7 @@ class Aggregation(Section):
 
     @model_validator(mode="after")
     def _buffer_suits_rule(self) -> "Aggregation":
-        if self.buffer < self.fewest_agents:
+        if self.rounds == "buffered" and self.buffer < self.fewest_agents:
             other_way = ", or lower aggregation.tolerate" * (self.tolerate > 1)
             raise ValueError(
                 f"{self.requirement}, and the buffer is {self.buffer}; "

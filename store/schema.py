@@ -22,7 +22,7 @@ from sqlalchemy import (
     TypeDecorator,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 
 metadata = MetaData()
 
@@ -141,6 +141,7 @@ versions = Table(
     Column("passed_trial", Boolean),
     _required("note", Text, ""),
     Column("score", Float),
+    Column("class_scores", Structure),
 )
 
 checkpoints = Table(
@@ -225,6 +226,8 @@ members = Table(
     Column("push_rate", Float),
     _required("pushes", Structure, list),
     _required("alert", Text, ""),
+    Column("suspicion", Float),
+    Column("distrusted_at", Float),
 )
 
 updates = Table(
@@ -245,6 +248,19 @@ updates = Table(
     Column("staleness", Float),
     Column("norm", Float),
     _required("told", Boolean, False),
+    Column("variance", Float),
+    Column("cosine", Float),
+    Column("effect", Float),
     Index("updates_by_sequence", "peer_id", "sequence"),
     Index("updates_untold", "peer_id", "told"),
+)
+
+alerts = Table(
+    "alerts",
+    metadata,
+    _serial(),
+    _required("at", Float),
+    Column("peer_id", ForeignKey("peers.node_id"), index=True),
+    _required("kind", Text),
+    _required("message", Text),
 )

@@ -2,6 +2,7 @@
 
 import hashlib
 
+from edge_agent.hub import alerts
 from edge_agent.node import messages
 from edge_agent.node.home import Home
 from edge_agent.node.messages import SHORT_HASH_BYTES, Update
@@ -54,6 +55,8 @@ def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> None:
 
     row = tx.get(schema.updates, id=update_id)
     if member.alert == _FORKED or any(_contradicts(row, other) for other in relatives):
+        if member.alert != _FORKED:
+            alerts.add(home, tx, alerts.Kind.FORKED, f"{peer.name}: {_FORKED}", peer.node_id)
         tx.update(schema.members, {"peer_id": peer.node_id}, alert=_FORKED)
         conclude(home, tx, row, "forked", _FORKED)
     elif not _knows_base(tx, update):

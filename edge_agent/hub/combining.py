@@ -1,0 +1,95 @@
+"""Sound updates into one change: clipped, discounted by age, and combined by the fleet's rule."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from statistics import median_low
+
+import numpy as np
+
+from edge_agent import rates
+from edge_agent.codec.uplink import Floats
+from edge_agent.errors import Failure
+from edge_agent.hub import rounds, rules, screening
+from edge_agent.hub.screening import Sound
+from edge_agent.node.home import Home
+from edge_agent.settings import Aggregation, Settings
+from store import schema
+
+_NORMS_REMEMBERED = 50
+_LONGEST_NORM = 3  # times the median
+
+
+def combine(
+    home: Home,
+    settings: Aggregation,
+    sound: Sequence[Sound],
+    shares: dict[bytes, float],
+    longest: float,
+    parameters: int,
+) -> tuple[Floats, set[bytes]]:
+    """The change, and the agents that the rule left out. `shares` add up to 1."""
+    if settings.rule == "mean":
+        return _mean(home, sound, shares, longest, parameters), set()
+    return _robust(home, settings, sound, shares, longest, parameters)
+
+
+def longest_norm(home: Home, settings: Settings, sound: Sequence[Sound], parameters: int) -> float:
+    """The norm to which updates are clipped."""
+    with home.read() as tx:
+        recent = tx.latest(schema.updates, _NORMS_REMEMBERED, state="counted")
+    seen = [(update.peer_id, update.norm) for update in recent]
+    seen += [(each.update.peer_id, each.norm) for each in sound]
+    if settings.aggregation.rule == "mean":
+        usual: float = median_low(norm for _, norm in seen)
+    else:
+        # One say an agent, or a flood of tiny updates from one would clip all others to nothing.
+        norms: dict[bytes, list[float]] = {}
+        for peer_id, norm in seen:
+            norms.setdefault(peer_id, []).append(norm)
+        usual = median_low(map(median_low, norms.values()))
+    longest = rates.longest_update(settings, parameters)
+    return min(longest, _LONGEST_NORM * usual or longest)
+
+
+def _robust(
+    home: Home,
+    settings: Aggregation,
+    sound: Sequence[Sound],
+    shares: dict[bytes, float],
+    longest: float,
+    parameters: int,
+) -> tuple[Floats, set[bytes]]:
+    """The round's update by a robust rule, and the agents that the rule left out."""
+    agents = list(shares)
+    own: dict[bytes, list[Sound]] = {peer_id: [] for peer_id in agents}
+    for each in sound:
+        own[each.update.peer_id].append(each)
+    rows = (_mean(home, own[peer_id], {peer_id: 1.0}, longest, parameters) for peer_id in agents)
+    try:
+        # In the home, since the system's temporary folder is often in memory. It has no name, so
+        # a crash leaves nothing behind.
+        with tempfile.TemporaryFile(dir=home.paths.folder) as file:
+            contributions = rules.Contributions(file, rows)
+            change, left_out = rules.combine(settings, contributions, list(shares.values()))
+    except OSError as error:
+        room = f"{4 * parameters * len(agents):,} bytes in {home.paths.folder}"
+        raise Failure(f"{settings.rule} needs {room} for this round: {error.strerror}") from error
+    return change, {agents[row] for row in left_out}
+
+
+def _mean(
+    home: Home, sound: Sequence[Sound], shares: dict[bytes, float], longest: float, parameters: int
+) -> Floats:
+    """Clipped and discounted updates, averaged by records within an agent and by shares across."""
+    records: Counter[bytes] = Counter()
+    for each in sound:
+        records[each.update.peer_id] += each.update.records
+    total = np.zeros(parameters, np.float32)
+    for each in sound:
+        peer_id = each.update.peer_id
+        # Staleness is left out of the divisor, or a lone old update would count in full.
+        share = shares[peer_id] * each.update.records / records[peer_id]
+        scale = share * rounds.freshness(each.staleness) * longest / max(each.norm, longest)
+        total += np.float32(scale) * screening.values(home, each.update, parameters)
+    return total

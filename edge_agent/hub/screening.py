@@ -1,0 +1,65 @@
+"""Buffered updates, read back one at a time. The stale and the malformed leave the buffer here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from edge_agent.codec import uplink
+from edge_agent.codec.uplink import Floats
+from edge_agent.errors import BadInput
+from edge_agent.hub import intake, rounds
+from edge_agent.node import messages
+from edge_agent.node.home import Home
+from store import schema
+from store.transaction import Row
+
+
+@dataclass(frozen=True)
+class Sound:
+    """An update that can be used. `staleness` is in fleet cycles."""
+
+    update: Row
+    staleness: float
+    norm: float
+    variance: float
+
+
+def screen(home: Home, updates: Sequence[Row], newest: Row, parameters: int) -> list[Sound]:
+    examined = (_examine(home, update, newest, parameters) for update in updates)
+    return [each for each in examined if each is not None]
+
+
+def values(home: Home, update: Row, parameters: int) -> Floats:
+    with home.read() as tx:
+        blob_id = tx.get(schema.updates, id=update.id).blob_id
+        if blob_id is None:
+            return np.zeros(parameters, np.float32)  # Set aside meanwhile, which the commit sees.
+        body = messages.decode(messages.Update, tx.blob(blob_id))
+    with np.errstate(over="ignore", invalid="ignore"):
+        return uplink.restore(body.step, body.payload, parameters)
+
+
+def _examine(home: Home, update: Row, newest: Row, parameters: int) -> Sound | None:
+    with home.read() as tx:
+        base = tx.get(schema.versions, number=update.base_version)
+    staleness = newest.cycle - base.cycle
+    if base.withdrawn:
+        state, reason = "expired", f"its base, version {base.number}, was rolled back"
+    elif staleness > rounds.OLDEST_CYCLES + 1e-9:
+        state, reason = "expired", f"it was {staleness:.0f} fleet cycles old"
+    else:
+        try:
+            change = values(home, update, parameters)
+            with np.errstate(over="ignore"):
+                norm = float(np.linalg.norm(change))
+            if np.isfinite(norm):
+                variance = max(0.0, norm**2 / parameters - float(change.mean()) ** 2)
+                return Sound(update, staleness, norm, variance)
+            state, reason = "refused", "its values are not finite"
+        except BadInput as fault:
+            state, reason = "refused", str(fault)
+    with home.write() as tx:
+        if current := tx.find(schema.updates, id=update.id, state=intake.BUFFERED):
+            intake.conclude(home, tx, current, state, reason, staleness=staleness)
+    return None
