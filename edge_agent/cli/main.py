@@ -16,6 +16,7 @@ from edge_agent.faults import as_failure
 _LOOSE = ("seeing", "agent", "running")
 _GROUPS = ("emcon", "clock", "window", "outbox", "data", "model", "courier", "config", "hub")
 
+import_module("edge_agent.cli.fleet")  # It adds its commands to the `hub` group.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name in (*_LOOSE, *_GROUPS):
     app.add_typer(
