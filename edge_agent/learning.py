@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from edge_agent.codec.uplink import Floats
 from store import schema
 from store.transaction import Row, Transaction
@@ -39,12 +42,18 @@ class Stock:
 
 @dataclass(frozen=True)
 class Scores:
-    """One score and one loss for each record. A higher score is better, whatever the measure."""
+    """One score and one loss for each record. A higher score is better, whatever the measure.
+
+    Where each record has one class, `labels` holds it, and `doubts` the chance that the model
+    gives to the likeliest wrong class.
+    """
 
     measure: str
     scores: Floats
     losses: Floats
     finite_weights: bool
+    labels: NDArray[np.int64] | None = None
+    doubts: Floats | None = None
 
     @property
     def summary(self) -> float:
@@ -68,3 +77,9 @@ class Learner(Protocol):
     ) -> Descent: ...
 
     def score(self, values: Floats, stocks: Sequence[Stock], most: int) -> Scores: ...
+
+    def downhill(
+        self, values: Floats, stock: Stock, positions: NDArray[np.int64], clip_norm: float
+    ) -> Floats:
+        """The mean clipped step that these records ask for. It has no noise, so it is only for a
+        hub's own held-out records."""

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from opacus.accountants.analysis.rdp import compute_rdp
 
@@ -29,6 +30,9 @@ class WatchedLearner:
 
     def examine(self, stocks: Sequence[Stock]) -> object:
         return self._inner.examine(stocks)
+
+    def downhill(self, values: Floats, stock: Stock, positions: Any, clip_norm: float) -> Floats:
+        raise self._host.world.broken("privacy", f"{self._host.name} took a step with no noise")
 
     def score(self, values: Floats, stocks: Sequence[Stock], most: int) -> Scores:
         return self._inner.score(values, stocks, most)

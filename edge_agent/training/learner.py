@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from edge_agent.codec.layout import Layout
 from edge_agent.codec.uplink import Floats
@@ -47,6 +47,15 @@ class _Source:
             except FileNotFoundError:
                 return  # The operator has just removed the block.
             yield self.feeder.batch(*found)
+
+
+class _Judged(NamedTuple):
+    """A value for each record, as in `Scores`. The last two are empty without classes."""
+
+    losses: Tensor
+    scores: Tensor
+    labels: Tensor
+    doubts: Tensor
 
 
 class RecipeLearner:
@@ -103,6 +112,16 @@ class RecipeLearner:
         )
         return self._score(values, _joined(batches))
 
+    def downhill(
+        self, values: Floats, stock: Stock, positions: NDArray[np.int64], clip_norm: float
+    ) -> Floats:
+        clipper, total = self.examine([stock]), torch.zeros(len(values))
+        weights.load_weights(list(weights.trainable(self.model).values()), torch.from_numpy(values))
+        for inputs, targets in self._source(stock).batches(positions):
+            total -= clipper.clipped_sum(inputs, targets, clip_norm).cpu()
+        step: Floats = total.div_(len(positions)).numpy()
+        return step
+
     def score_dataset(self, values: Floats, dataset: Dataset) -> Scores:
         feeder = self.admit(dataset)
         starts = range(0, len(dataset), _SCORED_AT_ONCE)
@@ -138,11 +157,15 @@ class RecipeLearner:
                 raise BadInput(f"{dataset.name(index)} is not finite after the recipe's prepare()")
         return feeder
 
+    @property
+    def _classifies(self) -> bool:
+        return self.recipe.own_loss is None or bool(self.recipe.classes)
+
     @cached_property
     def measure(self) -> str:
         if self.recipe.metric is not None:
             return "metric"
-        return "accuracy" if self.recipe.own_loss is None or self.recipe.classes else "loss"
+        return "accuracy" if self._classifies else "loss"
 
     def fit(self, stock: Stock) -> Feeder:
         """Raises BadInput unless the model can take the block's records."""
@@ -160,18 +183,19 @@ class RecipeLearner:
         parameters = list(weights.trainable(self.model).values())
         weights.load_weights(parameters, torch.from_numpy(values))
         finite = all(bool(each.isfinite().all()) for each in parameters)
-        losses, scores = [torch.empty(0)], [torch.empty(0)]
+        found: list[_Judged] = []
         with self.recipe.blamed("failed to score a model"), evaluating(self.model):
             for inputs, targets in batches:
                 pieces = (torch.split(each, _SCORED_AT_ONCE) for each in (inputs, targets))
-                for some_inputs, some_targets in zip(*pieces, strict=True):
-                    loss, score = self._judge(some_inputs, some_targets)
-                    losses.append(loss.float().cpu())
-                    scores.append(score.float().cpu())
-        return Scores(self.measure, torch.cat(scores).numpy(), torch.cat(losses).numpy(), finite)
+                found += map(self._judge, *pieces)
+        nothing = torch.empty(0)
+        losses, scores, labels, doubts = _gathered(found or [_Judged(*[nothing] * 4)])
+        if not len(labels) == len(losses) > 0:
+            return Scores(self.measure, scores.numpy(), losses.numpy(), finite)
+        classes = labels.long().numpy(), doubts.numpy()
+        return Scores(self.measure, scores.numpy(), losses.numpy(), finite, *classes)
 
-    def _judge(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Each record's loss, and its score, of which more is better."""
+    def _judge(self, inputs: Tensor, targets: Tensor) -> _Judged:
         output: Any = self.model(inputs)
         losses = self.recipe.loss(output, targets)
         scores = (
@@ -182,14 +206,34 @@ class RecipeLearner:
             losses.numel() != count or (scores is not None and scores.numel() != count)
         ):
             # Not one value a record: a mean, or a broadcast across the batch.
-            singly = [self._judge(inputs[[n]], targets[[n]]) for n in range(count)]
-            return torch.cat([loss for loss, _ in singly]), torch.cat(
-                [score for _, score in singly]
-            )
+            return _gathered([self._judge(inputs[[n]], targets[[n]]) for n in range(count)])
         losses = losses.reshape(count, -1).sum(1)
         if scores is None and self.measure == "accuracy":
             scores = _is_right(output, targets)
-        return losses, -losses if scores is None else scores.reshape(count, -1).float().mean(1)
+        scores = -losses if scores is None else scores.reshape(count, -1).float().mean(1)
+        classes = _classes(output, targets) if self._classifies else None
+        return _Judged(losses, scores, *classes or [losses[:0]] * 2)
+
+
+def _gathered(parts: Sequence[_Judged]) -> _Judged:
+    return _Judged(*(torch.cat(column).float().cpu() for column in zip(*parts, strict=True)))
+
+
+def _classes(output: Any, targets: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Each record's class and the chance given to its likeliest rival, if it has just one."""
+    if not isinstance(output, Tensor) or output.ndim > 2 or not len(output):
+        return None
+    logits = output.reshape(len(output), -1).float()
+    if targets.numel() == len(targets):
+        labels = targets.reshape(-1).float().round().long()
+    elif targets.shape == logits.shape:
+        labels = targets.argmax(1)
+    else:
+        return None
+    if logits.shape[1] == 1:
+        logits = nn.functional.pad(logits, (1, 0))
+    own = labels[:, None] == torch.arange(logits.shape[1], device=labels.device)
+    return labels, logits.softmax(1).masked_fill(own, 0).amax(1)
 
 
 def _is_right(output: Tensor, targets: Tensor) -> Tensor:
