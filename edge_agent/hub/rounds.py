@@ -9,7 +9,9 @@ from edge_agent.hub import schedules
 from edge_agent.hub.intake import BUFFERED
 from edge_agent.settings import Aggregation, Settings
 from scheduler.clock import Instant
-from store import schema
+from scheduler.spans import without
+from store import models, schema
+from store.outbox import State
 from store.transaction import Row, Transaction
 
 HALF_LIFE_CYCLES = 3.0
@@ -55,14 +57,22 @@ def current(tx: Transaction, settings: Aggregation, now: Instant) -> Round:
     active = _active(tx, settings, now, contributors)
     if len(contributors) < settings.fewest_agents:
         return Round(updates, active, math.inf, _shortfall(settings, len(contributors), active))
-    missing = min(settings.buffer, len(active)) - len(contributors)
+    synchronous = settings.rounds == "synchronous"
+    missing = (len(active) if synchronous else min(settings.buffer, len(active))) - len(
+        contributors
+    )
     if missing <= 0:
         return Round(updates, active, now.wall, "is full")
 
     opened = now.wall - now.since(Instant(*updates[0].received))
     deadline = opened + settings.max_wait
     absent = (member for member in active if member.peer_id not in contributors)
-    last_chance = max(schedules.next_chance(member, opened, deadline) for member in absent)
+    last_chance = max(
+        (_chance_to_answer(tx, member, opened) or deadline)
+        if synchronous
+        else schedules.next_chance(member, opened, deadline)
+        for member in absent
+    )
     return Round(updates, active, last_chance, f"waits for {missing} more of {len(active)} agents")
 
 
@@ -90,6 +100,27 @@ def taper(tx: Transaction, closing: Round, settings: Settings, now: Instant) -> 
 
 def freshness(cycles: float) -> float:
     return float(0.5 ** (cycles / HALF_LIFE_CYCLES))
+
+
+def _chance_to_answer(tx: Transaction, member: Row, opened: float) -> float | None:
+    """The end of the announced window in which an agent could answer the newest version."""
+    if member.held_version != models.newest(tx).number:
+        fetched = _end_of_next_window(member, opened)
+        return fetched and _end_of_next_window(member, fetched)
+    sent = tx.find(schema.outbox, peer_id=member.peer_id, kind="model", state=State.DELIVERED)
+    return _end_of_next_window(member, max(opened, sent.settled_at) if sent else opened)
+
+
+def _end_of_next_window(member: Row, after: float) -> float | None:
+    """One that is open already may have been used, so only one that opens later counts."""
+    for window in schedules.windows_of(member, after):
+        if math.isinf(window.opened) or math.isinf(window.end):
+            return None
+        silences = schedules.silences_of(member, window.start, window.end)
+        usable = list(without((window.start, window.end), silences))
+        if usable and window.opened >= after:
+            return usable[-1][1]
+    return None
 
 
 def _shortfall(settings: Aggregation, contributors: int, active: Sequence[Row]) -> str:
