@@ -1,6 +1,7 @@
 """What goes down to an agent: one exact delta from the version it holds, and its outcomes."""
 
 from edge_agent.errors import BadInput
+from edge_agent.hub import deltas
 from edge_agent.hub.intake import BUFFERED
 from edge_agent.node import mail, versions
 from edge_agent.node.home import Home
@@ -64,7 +65,7 @@ def _queue_model(home: Home, tx: Transaction, peer: Row, held: int | None, newes
     if start is None or start.weights_id is None:
         held, payload = None, tx.blob(newest.weights_id)
     else:
-        payload = versions.load(tx, newest).delta_from(versions.load(tx, start))
+        payload = deltas.between(tx, start, newest)
     untold = _untold(tx, peer)
     outcomes = list(map(_outcome, untold))
     model = Model(newest.number, newest.parent, newest.signature, held, payload, outcomes)

@@ -15,7 +15,7 @@ from edge_agent.node.role import Call
 from scheduler.emcon import Mode
 from scheduler.units import DAY, HOUR
 from scheduler.windows import Radio, Window
-from store import models, outbox, schema
+from store import fleet, models, outbox, schema
 from store.transaction import Row, Transaction
 from transport.contact import USUAL_DATAGRAM_BYTES
 from transport.link import Link, airtime_bytes
@@ -35,33 +35,46 @@ class Push(NamedTuple):
     whole: bool
 
 
+class _Going(NamedTuple):
+    call: Call
+    ordered: bool
+
+
 class Pusher:
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._calls: dict[bytes, Call] = {}
+        self._calls: dict[bytes, _Going] = {}
+        self._openings = schedules.NextOpenings()
         self._waiting: dict[bytes, tuple[object, float]] = {}
 
     def calls(self, tx: Transaction, now: float, link: Link) -> tuple[dict[bytes, Call], float]:
         newest = models.newest(tx).number
-        peers = {peer.node_id: peer for peer in tx.all(schema.peers, revoked=False) if peer.address}
-        calls, ask_at = {}, math.inf
-        for member in tx.all(schema.members):
-            peer = peers.get(member.peer_id)
-            if peer is None or member.held_version == newest:
-                if member.push_rate:
-                    tx.update(schema.members, {"peer_id": member.peer_id}, push_rate=None)
-                continue
-            call = self._calls.get(peer.node_id)
+        behind = fleet.behind(tx, newest)
+        for peer_id in fleet.with_push_orders(tx).difference(row[0] for row in behind):
+            tx.update(schema.members, {"peer_id": peer_id}, push_rate=None)
+        # Most of a fleet is out of its windows, and its rows need not be read.
+        in_reach, ask_at = [], math.inf
+        for peer_id, push_rate, schedule in behind:
+            opens_at = self._openings.next(peer_id, schedule, now)
+            if push_rate or opens_at <= now or peer_id in self._calls:
+                in_reach.append(peer_id)
+            elif opens_at < ask_at:
+                ask_at = opens_at
+
+        calls = {}
+        peers = tx.all(schema.peers, node_id=tuple(in_reach))
+        members = tx.all(schema.members, peer_id=tuple(in_reach))
+        for peer, member in zip(peers, members, strict=True):
+            call, ordered = self._calls.get(peer.node_id, (None, False))
             # An operator's order takes over from a push that was already going.
-            ordered = member.push_rate and call and call.radio.byte_allowance is not None
-            if call is None or now >= call.until or ordered:
+            if call is None or now >= call.until or (member.push_rate and not ordered):
                 call, next_look = self._start(tx, peer, member, newest, now, link)
-                ask_at = min(ask_at, next_look)
+                ordered, ask_at = bool(member.push_rate), min(ask_at, next_look)
             if call is not None:
-                calls[peer.node_id] = call
+                calls[peer.node_id] = _Going(call, ordered)
                 ask_at = min(ask_at, call.until)
         self._calls = calls
-        return dict(calls), ask_at
+        return {peer_id: going.call for peer_id, going in calls.items()}, ask_at
 
     def pushed(self, tx: Transaction, row: Row) -> None:
         if row.kind != "model":

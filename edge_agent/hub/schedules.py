@@ -7,6 +7,8 @@ from functools import lru_cache
 from itertools import chain, islice, takewhile
 from typing import Any
 
+import cbor2
+
 from edge_agent.node.messages import Period, Schedule
 from edge_agent.node.windows import Source, upcoming
 from scheduler.spans import Span, union, without
@@ -24,9 +26,28 @@ def take_schedule(tx: Transaction, peer: Row, schedule: Schedule) -> None:
         tx.update(schema.members, {"peer_id": peer.node_id}, schedule=schedule)
 
 
+class NextOpenings:
+    """When each agent's window next opens, remembered until then or until its schedule changes."""
+
+    def __init__(self) -> None:
+        self._known: dict[bytes, tuple[bytes | None, float, float]] = {}
+
+    def next(self, peer_id: bytes, stored: bytes | None, now: float) -> float:
+        """`stored` is the schedule as the store holds it. An open window opens `now`."""
+        known = self._known.get(peer_id)
+        if known is None or known[0] != stored or not known[1] <= now < known[2]:
+            window = next(_windows(stored and cbor2.loads(stored), now), None)
+            known = self._known[peer_id] = stored, now, window.start if window else math.inf
+        return known[2]
+
+
 def windows_of(member: Row, start: float) -> Iterator[Window]:
+    return _windows(member.schedule, start)
+
+
+def _windows(schedule: Any, start: float) -> Iterator[Window]:
     """A hub asks this of every agent on every plan, so the next few are remembered by the hour."""
-    openings = member.schedule[1] if member.schedule else []
+    openings = schedule[1] if schedule else []
     key = tuple((tuple(period), *radio) for period, *radio in openings)
     reached = start
     for window in _first_windows(key, start // HOUR * HOUR):
