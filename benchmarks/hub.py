@@ -25,7 +25,9 @@ from statistics import median
 import numpy as np
 
 from edge_agent.demo.cast import Process
+from edge_agent.node import mail
 from edge_agent.node.home import Home
+from edge_agent.roles import role_of
 from store import schema
 from tests.processes.crowd import Crowd, LightAgent
 from tests.support import recipe_of, wait_for
@@ -51,7 +53,10 @@ class Memory:
         self._done = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def workers(self) -> list[str]:
+    def worker_has_ended(self) -> bool:
+        return "worker" in self.peaks and not self._workers()
+
+    def _workers(self) -> list[str]:
         return Path(f"/proc/{self._daemon}/task/{self._daemon}/children").read_text().split()
 
     def stop(self) -> None:
@@ -60,7 +65,7 @@ class Memory:
     def _watch(self) -> None:
         while not self._done.wait(0.01):
             with suppress(OSError, IndexError):  # A worker has just ended.
-                for pid in (self._daemon, *self.workers()):
+                for pid in (self._daemon, *self._workers()):
                     status = Path(f"/proc/{pid}/status").read_text()
                     peak = 1024 * int(status.split("VmHWM:")[1].split()[0])
                     who = "daemon" if pid == self._daemon else "worker"
@@ -172,9 +177,8 @@ def one_round(trial: Trial, rate_bps: float) -> None:
         agent.contribute()
     trial.start(agents, rate_bps)
     trial.stage("Intake", lambda: not any(agent.outbox for agent in agents))
-    trial.stage("Round, to the first model's arrival", lambda: any(each.models for each in agents))
+    trial.stage("Round, until the worker ends", trial.memory.worker_has_ended)
     trial.stage("Downlink", lambda: all(agent.models for agent in agents))
-    wait_for(lambda: not trial.memory.workers())
     with timed("`hub status`"):
         trial.command("hub", "status")
     trial.conclude(version=1, counted=len(agents))
@@ -185,12 +189,18 @@ def each_behind(trial: Trial, rate_bps: float) -> None:
     for agent in trial.agents:
         trial.enrol([agent])
         agent.join()
-        trial.command("hub", "rollback", 0)
+        agent.contribute()
+        with trial.home.write() as tx:
+            peer = tx.get(schema.peers, node_id=agent.id)
+            mail.take_in(
+                trial.home, tx, role_of(trial.home), peer, agent.outbox.popitem()[1], "courier"
+            )
+        trial.command("hub", "aggregate")
     trial.enrol([trial.caller])
     trial.caller.join()
     trial.start(trial.agents, rate_bps)
     trial.stage("Downlink", lambda: all(agent.models for agent in trial.agents))
-    trial.conclude(version=len(trial.agents), counted=0)
+    trial.conclude(version=len(trial.agents), counted=len(trial.agents))
 
 
 def main() -> None:
