@@ -1,51 +1,126 @@
 """The commands that show a hub its fleet."""
 
-from typing import Any
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from edge_agent.cli.hub import app
 from edge_agent.cli.shared import Json, count, looking, print_json, print_table, say, short_time
 
+_COLUMNS_BESIDE_NAME = 65
+_NOTES_SHOWN = 5
+_ALERTS_SHOWN = 3
+
 
 @app.command()
-def status(context: typer.Context, as_json: Json = False) -> None:
-    """The open round, and each agent."""
+def status(
+    context: typer.Context,
+    name: Annotated[
+        str | None, typer.Argument(help="Only this agent, with its latest updates.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """The open round, each agent, and the latest alerts."""
     from edge_agent.views.fleet import fleet
 
     with looking(context) as outlook:
-        fields = fleet(outlook)
+        fields = fleet(outlook, name)
     if as_json:
         return print_json(fields)
     score = "".join(
         f", with held-out {key} {value:.3f}" for key, value in (fields["holdout"] or {}).items()
     )
-    current = fields["round"]
+    current, agents = fields["round"], fields["agents"]
     closing = f", until {short_time(current['closes_at'])}" if current["closes_at"] else ""
     say(f"Version {fields['version']} is the newest{score}.")
     say(f"The round holds {count(current['updates'], 'update')} and {current['state']}{closing}.")
-    if not fields["agents"]:
-        return say("No agent is enrolled. `edge-agent hub enroll` admits them.")
-    print()
-    print_table(
-        ["agent", "last contact", "next window", "model", "counted", "refused", "runs left"],
-        map(_row, fields["agents"]),
-    )
-    for agent in fields["agents"]:
-        if note := agent["alert"] or (
-            agent["refusals"] and f"last refusal: {agent['refusals'][-1]}"
-        ):
-            say(f"{agent['name']}: {note}.", "! ")
+    if agents:
+        print()
+        headings = (
+            "agent",
+            "last contact",
+            "next window",
+            "model",
+            "counted",
+            "refused",
+            "runs left",
+        )
+        print_table(headings, (row for agent in agents for row in _rows(agent)))
+        _print_notes(agents)
+    else:
+        say("No agent is enrolled. `edge-agent hub enroll` admits them.")
+    if name is not None:
+        _print_updates(agents[0]["updates"])
+    if alerts := fields["alerts"][:_ALERTS_SHOWN]:
+        print()
+        print_table(["when", "latest alerts"], ([_when(a["at"]), a["message"]] for a in alerts))
     return None
 
 
-def _row(agent: dict[str, Any]) -> list[object]:
-    times = agent["last_contact"], agent["next_window"] and agent["next_window"]["start"]
-    last, coming = ((short_time(each) or "")[5:] or None for each in times)
-    counts = (
-        agent["version"],
-        agent["updates_counted"],
-        agent["updates_refused"],
-        agent["runs_left"],
-    )
-    return [agent["name"], last, "revoked" if agent["revoked"] else coming, *counts]
+@app.command()
+def report(
+    context: typer.Context,
+    out: Annotated[Path, typer.Option(metavar="FILE.html", help="Where to write the page.")],
+) -> None:
+    """Write one web page of the fleet's scores, contacts, bytes, budgets and alerts."""
+    from edge_agent.views.report import history, page
+    from store.files import write_atomically
+
+    with looking(context) as outlook:
+        gathered = history.gather(outlook)
+    write_atomically(out, page.render(gathered).encode())
+    say(f"Wrote {out}. It opens in any browser, with no network.")
+
+
+def _rows(agent: dict[str, Any]) -> Iterator[list[object]]:
+    """On a narrow screen a long name goes on in the rows below. A script gets it whole."""
+    window = agent["next_window"]
+    coming = "revoked" if agent["revoked"] else window and _when(window["start"])
+    counts = (agent[key] for key in ("version", "updates_counted", "updates_refused", "runs_left"))
+    cells = [_when(agent["last_contact"]), coming, *counts]
+    screen = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    room = max(80, screen) - _COLUMNS_BESIDE_NAME
+    for part in textwrap.wrap(agent["name"], room, subsequent_indent=" "):
+        yield [part, *cells]
+        cells = [""] * len(cells)
+
+
+def _print_notes(agents: list[dict[str, Any]]) -> None:
+    """Every agent that is being set aside, and the reasons of those with the most refusals."""
+    from edge_agent.views.fleet import concern
+
+    for agent in filter(concern, agents):
+        say(f"{agent['name']}: {concern(agent)}.", "! ")
+    refused = [agent for agent in agents if agent["refusals"] and not concern(agent)]
+    refused.sort(key=lambda agent: (agent["revoked"], -agent["updates_refused"]))
+    for agent in refused[:_NOTES_SHOWN]:
+        say(f"{agent['name']}: last refusal: {agent['refusals'][-1]}.", "! ")
+    if rest := refused[_NOTES_SHOWN:]:
+        say(f"`hub status NAME` gives the reasons for {count(len(rest), 'more agent')}.", "! ")
+
+
+def _print_updates(updates: list[dict[str, Any]]) -> None:
+    from edge_agent.views.fleet import MEASURES
+
+    if updates:
+        print()
+        print_table(
+            ["update", *MEASURES, "outcome"],
+            (
+                [
+                    update["sequence"],
+                    *(None if update[key] is None else f"{update[key]:.3g}" for key in MEASURES),
+                    ": ".join(filter(None, [update["state"], update["reason"]])),
+                ]
+                for update in updates
+            ),
+        )
+
+
+def _when(iso_text: str | None) -> str | None:
+    return (short_time(iso_text) or "")[5:] or None

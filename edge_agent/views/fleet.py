@@ -1,47 +1,97 @@
 """A hub's view of its round and its agents."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from edge_agent.errors import BadInput
 from edge_agent.hub import intake, rounds, schedules
 from edge_agent.node.home import require_hub
 from edge_agent.views.outlook import Outlook, window_fields
+from scheduler.clock import Instant
 from scheduler.times import iso
+from store import fleet as questions
 from store import models, schema
 from store.transaction import Row
 from transport.identity import PublicIdentity
 
+MEASURES = ("norm", "variance", "cosine", "effect")
 _REFUSALS_SHOWN = 3
+_UPDATES_SHOWN, _UPDATES_OF_ONE = 5, 15
+_ALERTS_SHOWN = 20
+_FAR_OFF = 2e11  # An agent can announce any time, and dates end with the year 9999.
 
 
-def fleet(outlook: Outlook) -> dict[str, Any]:
+def fleet(outlook: Outlook, name: str | None = None, alerts: int = _ALERTS_SHOWN) -> dict[str, Any]:
+    """With a name, only that agent and its alerts, and more of its updates."""
     tx = outlook.tx
     require_hub(tx)
     newest = models.newest(tx)
-    current = rounds.current(tx, outlook.home.settings(tx).aggregation, outlook.orders.anchor)
-    closes_at = iso(current.closes_at) if math.isfinite(current.closes_at) else None
-    agents = [_agent(outlook, member) for member in tx.all(schema.members)]
+    peers = {peer.node_id: peer for peer in tx.all(schema.peers)}
+    members = sorted(tx.all(schema.members), key=lambda member: _place(peers[member.peer_id]))
+    whose = {}
+    if name is not None:
+        members = [m for m in members if peers[m.peer_id].name.casefold() == name.casefold()]
+        if not members:
+            raise BadInput(f"no agent is named {name!r}; `edge-agent hub status` lists them")
+        whose["peer_id"] = tuple(member.peer_id for member in members)
+    uncounted = defaultdict(list)
+    for peer_id, *kind in questions.uncounted(tx):
+        uncounted[peer_id].append(kind)
+    shown = _UPDATES_SHOWN if name is None else _UPDATES_OF_ONE
     return {
         "version": newest.number,
         "fingerprint": outlook.home.identity.public.fingerprint,
         "enrolment_fingerprint": PublicIdentity.from_bytes(tx.fact("authority")).fingerprint,
         "holdout": None if newest.score is None else {tx.fact("measure"): newest.score},
-        "round": {
-            "updates": len(current.updates),
-            "state": current.waits_for,
-            "closes_at": closes_at,
-        },
-        "agents": sorted(agents, key=lambda agent: (agent["revoked"], agent["name"])),
+        "classes": [
+            {"name": label, "records": records, "score": score}
+            for label, records, score in newest.class_scores or ()
+        ],
+        "round": _round(outlook),
+        "agents": [
+            _agent(outlook, peers[member.peer_id], member)
+            | _tally(member, uncounted[member.peer_id])
+            | {"updates": list(map(_update, questions.latest_updates(tx, member.peer_id, shown)))}
+            for member in members
+        ],
+        "alerts": [
+            {
+                "at": iso(alert.at),
+                "agent": alert.peer_id and peers[alert.peer_id].name,
+                "kind": alert.kind,
+                "message": alert.message,
+            }
+            for alert in tx.latest(schema.alerts, alerts, **whose)
+        ],
     }
 
 
-def _agent(outlook: Outlook, member: Row) -> dict[str, Any]:
-    peer = outlook.tx.get(schema.peers, node_id=member.peer_id)
-    updates = outlook.tx.all(schema.updates, peer_id=member.peer_id)
-    states = Counter(update.state for update in updates)
-    refused = [update for update in updates if update.reason]
+def concern(agent: dict[str, Any]) -> str | None:
+    """Why the hub is setting this agent's updates aside, as a clause."""
+    if agent["revoked"]:
+        return None
+    distrust = agent["distrusted_since"] and f"distrusted since {agent['distrusted_since'][:10]}"
+    return agent["alert"] or (distrust and f"{distrust}, so its updates are set aside") or None
+
+
+def _place(peer: Row) -> tuple[bool, str]:
+    return peer.revoked, peer.name
+
+
+def _round(outlook: Outlook) -> dict[str, Any]:
+    settings = outlook.home.settings(outlook.tx).aggregation
+    current = rounds.current(outlook.tx, settings, outlook.orders.anchor)
+    closes_at = iso(current.closes_at) if current.closes_at < _FAR_OFF else None
+    return {"updates": len(current.updates), "state": current.waits_for, "closes_at": closes_at}
+
+
+def _agent(outlook: Outlook, peer: Row, member: Row) -> dict[str, Any]:
     window = next(schedules.windows_of(member, outlook.now), None)
+    if window and window.end >= _FAR_OFF:
+        window = replace(window, end=math.inf) if window.start < _FAR_OFF else None
     return {
         "name": peer.name,
         "fingerprint": PublicIdentity.from_bytes(peer.public_identity).fingerprint,
@@ -51,10 +101,32 @@ def _agent(outlook: Outlook, member: Row) -> dict[str, Any]:
         "version": member.held_version,
         "epsilon_spent": member.epsilon,
         "runs_left": member.runs_left,
-        "updates_received": member.updates_received,
-        "updates_counted": states["counted"],
-        "updates_buffered": states[intake.BUFFERED],
-        "updates_refused": len(refused),
-        "refusals": [update.reason for update in refused[-_REFUSALS_SHOWN:]],
         "alert": member.alert or None,
+        "suspicion": member.suspicion or 0.0,
+        "distrusted_since": None if member.distrusted_at is None else iso(member.distrusted_at),
+    }
+
+
+def _tally(member: Row, uncounted: Sequence[Sequence[Any]]) -> dict[str, Any]:
+    states: Counter[str] = Counter()
+    for state, _, number in uncounted:
+        states[state] += number
+    refusals = [(reason, number) for _, reason, number in uncounted if reason]
+    return {
+        "updates_received": member.updates_received,
+        "updates_counted": member.updates_received - states.total(),
+        "updates_buffered": states[intake.BUFFERED],
+        "updates_refused": sum(number for _, number in refusals),
+        "refusals": [reason for reason, _ in refusals[-_REFUSALS_SHOWN:]],
+    }
+
+
+def _update(update: Row) -> dict[str, Any]:
+    return {
+        "sequence": update.sequence,
+        "received_at": iso(Instant(*update.received).wall),
+        "base_version": update.base_version,
+        "state": update.state,
+        "reason": update.reason or None,
+        **{measure: getattr(update, measure) for measure in MEASURES},
     }

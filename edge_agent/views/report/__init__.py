@@ -1,0 +1,1 @@
+"""`hub report`: one web page that needs nothing outside itself."""
