@@ -16,7 +16,7 @@ from edge_agent.hub.enrol import USUAL_LISTEN
 from edge_agent.launch import Worker
 from edge_agent.node import hooks
 from edge_agent.node.gate import LOOKUP_SECONDS
-from edge_agent.node.home import Home, is_hub
+from edge_agent.node.home import Home, is_hub, is_relay
 from edge_agent.node.locks import locked
 from edge_agent.node.node import Node
 from edge_agent.roles import role_of
@@ -114,9 +114,10 @@ class Daemon:
         with self._surviving():
             if self._doorbell in ready:
                 os.read(self._doorbell, 4096)
-                if self._home.paths.identity.read_bytes() != self._keys:
-                    self._start_node()
                 self._node.notice_change()
+                if self._who() != self._started_as:
+                    self._node.stop()
+                    self._start_node()
             if self._worker in ready:
                 self._collect_worker()
             if self._port in ready:
@@ -163,9 +164,14 @@ class Daemon:
                 if [entry.message for entry in tx.latest(schema.audit, 1)] != [fault]:
                     self._home.log(tx, "hook", fault)
 
+    def _who(self) -> tuple[bytes, bool]:
+        """What a node is built around: its keys, and whether its hub has become a relay."""
+        with self._home.read() as tx:
+            return self._home.paths.identity.read_bytes(), is_relay(tx)
+
     def _start_node(self) -> None:
-        self._keys = self._home.paths.identity.read_bytes()
-        self._home.identity = Identity.from_bytes(self._keys)
+        self._started_as = self._who()
+        self._home.identity = Identity.from_bytes(self._started_as[0])
         self._node = Node(self._home, role_of(self._home), self._port.send, self._port.look_up)
 
     @contextmanager

@@ -2,10 +2,13 @@
 
 from edge_agent.agent.role import AgentRole
 from edge_agent.hub.role import HubRole
-from edge_agent.node.home import Home, is_hub
+from edge_agent.node.home import Home, is_hub, is_relay
 from edge_agent.node.role import Role
+from edge_agent.relay.role import RelayRole
 
 
 def role_of(home: Home) -> Role:
     with home.read() as tx:
+        if is_relay(tx):
+            return RelayRole(home, tx.fact("hub_id"))
         return HubRole(home) if is_hub(tx) else AgentRole(home)

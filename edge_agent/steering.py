@@ -6,7 +6,8 @@ from typing import Any
 
 from edge_agent.agent import updates
 from edge_agent.errors import BadInput, Refused
-from edge_agent.node.home import Home, is_hub, require_agent
+from edge_agent.node.home import Home, is_hub, is_relay, require_agent
+from edge_agent.relay import sums, uplink
 from edge_agent.settings import HUB_SECTIONS, Settings, flatten, normalised, resolve
 from edge_agent.tiers import Tier
 from store import outbox, schema
@@ -29,6 +30,7 @@ def steer_bundle(home: Home, number: int, state: State) -> Row:
             raise BadInput(f"bundle {number} no longer waits: it is {row.state}")
         if state == State.DROPPED:
             updates.abandon(home, tx, row, state, "dropped by the operator")
+            sums.dropped(home, tx, row)
         else:
             tx.update(schema.outbox, {"id": number}, state=state)
             home.log(
@@ -56,6 +58,8 @@ def change_setting(home: Home, key: str, text: str | None) -> str:
         *likelier, last = (_with(own, key, value) for value in _readings(text))
         changed = next((each for each in likelier if _is_valid(each)), last)
         wanted = resolve(changed, None, "cannot set that")
+        if is_relay(tx):
+            uplink.require_mean(wanted.aggregation)
         if policy is not None and text is not None:
             _require_no_looser(key, wanted, policy)
         home.save_settings(changed)

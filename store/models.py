@@ -67,5 +67,6 @@ def prune(tx: Transaction, column: str, keep: Collection[int]) -> None:
 def forget_all(tx: Transaction) -> None:
     for slot in Slot:
         clear(tx, slot)
-    prune(tx, "weights_id", ())
+    for column in ("weights_id", "optimiser_id"):
+        prune(tx, column, ())
     tx.delete(schema.versions)

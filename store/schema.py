@@ -22,7 +22,7 @@ from sqlalchemy import (
     TypeDecorator,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 
 metadata = MetaData()
 
@@ -228,6 +228,9 @@ members = Table(
     _required("alert", Text, ""),
     Column("suspicion", Float),
     Column("distrusted_at", Float),
+    # For a relay only: the most agents that its operator lets it count for, and how many it has.
+    Column("speaks_for", Integer),
+    Column("agents", Integer),
 )
 
 updates = Table(
@@ -251,8 +254,24 @@ updates = Table(
     Column("variance", Float),
     Column("cosine", Float),
     Column("effect", Float),
+    # How many agents a relay's sum holds; and, on a relay, the sum that an update went into.
+    Column("agents", Integer),
+    Column("sum_id", Integer, index=True),
     Index("updates_by_sequence", "peer_id", "sequence"),
     Index("updates_untold", "peer_id", "told"),
+)
+
+sums = Table(
+    "sums",
+    metadata,
+    _serial(),
+    _required("base_version", Integer),
+    _required("records", Float),
+    _required("tier", Text),
+    _required("epsilon", Float),
+    _blob("blob_id"),
+    Column("sequence", Integer),
+    sqlite_autoincrement=True,
 )
 
 alerts = Table(

@@ -11,6 +11,7 @@ from edge_agent.hub import enrol as hub_enrol
 from edge_agent.node import courier, versions
 from edge_agent.node.clocks import system_clock
 from edge_agent.node.home import Home
+from edge_agent.relay import enrol as relay_enrol
 from edge_agent.roles import role_of
 from edge_agent.tiers import Tier
 from edge_agent.worker import due, recipes, runs
@@ -38,6 +39,12 @@ def blobs(count, seed=0, features=8):
     return (2 * np.eye(3, features)[y] + generator.normal(0, 0.5, (count, features))).astype(
         "f4"
     ), y
+
+
+def accuracy(tensors):
+    """Of the usual recipe's model, on records that no agent has."""
+    x, y = blobs(1000, seed=10**6)
+    return ((x @ tensors["weight"].T + tensors["bias"]).argmax(axis=1) == y).mean()
 
 
 class FakeClock:
@@ -68,17 +75,25 @@ class Bench:
     def home(self, name):
         return Home(self.folder / name, self.clock, durable=False)
 
-    def agent(self, name="truck", records=0, tier=Tier.UNCLASSIFIED):
+    def agent(self, name="truck", records=0, tier=Tier.UNCLASSIFIED, hub=None):
         home = self.home(name)
         agent_enrol.init(home, name, self.folder / f"{name}.request")
-        self.enrol(home)
+        self.enrol(home, hub)
         if records:
             self.add(home, *blobs(records, seed=next(self._names)), tier)
         return home
 
-    def enrol(self, home):
+    def relay(self, name="relay", speaks_for=100, hub=None, **settings):
+        home = self.home(name)
+        recipes.found(home, self.recipe, {"link": {"listen": "127.0.0.1:0"}} | settings)
+        relay_enrol.init(home, name, self.folder / f"{name}.request")
+        self.enrol(home, hub, speaks_for)
+        return home
+
+    def enrol(self, home, hub=None, speaks_for=None):
         name = home.paths.folder.name
-        hub_enrol.enrol(self.hub, [self.folder / f"{name}.request"], self.folder)
+        request = self.folder / f"{name}.request"
+        hub_enrol.enrol(hub or self.hub, [request], self.folder, speaks_for=speaks_for)
         recipes.join(home, self.folder / f"{name}.grant", self.recipe)
 
     def add(self, home, x, y, tier=Tier.UNCLASSIFIED):

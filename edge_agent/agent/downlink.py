@@ -3,11 +3,13 @@
 from edge_agent.codec.lattice import Point
 from edge_agent.errors import Failure
 from edge_agent.node import mail, versions
+from edge_agent.node.enrolment import Charter
 from edge_agent.node.home import Home
 from edge_agent.node.messages import SHORT_HASH_BYTES, Manifest, Model, Report
 from store import models, schema
 from store.transaction import Row, Transaction
 from transport.errors import TransportError
+from transport.identity import PublicIdentity
 
 # Besides those in checkpoints: the hub may start its next delta from any that it has a receipt for.
 _RECENT_KEPT = 3
@@ -35,8 +37,15 @@ def take_model(home: Home, tx: Transaction, hub: Row, model: Model) -> None:
         # Until a receipt gets through, every later delta starts from here too.
         tx.set_fact("delta_start", model.start)
     recent = [version.number for version in tx.latest(schema.versions, _RECENT_KEPT)]
-    models.prune(tx, "weights_id", [*recent, tx.fact("delta_start")])
+    held_below = [member.held_version for member in tx.all(schema.members)]
+    models.prune(tx, "weights_id", [*recent, *held_below, tx.fact("delta_start")])
     home.log(tx, "model", f"received version {model.number}")
+
+
+def signer(tx: Transaction, hub: Row) -> PublicIdentity:
+    """Only the top hub signs models, so a relay in between cannot make one up."""
+    charter = tx.fact("charter")
+    return PublicIdentity.from_bytes(Charter(*charter).signer) if charter else mail.identity_of(hub)
 
 
 def report(home: Home, tx: Transaction, hub: Row) -> None:
@@ -55,7 +64,7 @@ def _build(tx: Transaction, hub: Row, model: Model) -> tuple[Manifest, Point] | 
         else:
             return None
         manifest = Manifest(model.number, point.digest(), model.parent, model.signature)
-        versions.verify(mail.identity_of(hub), manifest)
+        versions.verify(signer(tx, hub), manifest)
     except (Failure, TransportError):
         return None
     return manifest, point

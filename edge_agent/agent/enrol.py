@@ -1,10 +1,9 @@
 """Becoming a member: making keys and a request, then taking in the grant."""
 
-import os
 from pathlib import Path
 from typing import Any
 
-from edge_agent.agent import deployment, policy, updates
+from edge_agent.agent import deployment, downlink, policy, updates
 from edge_agent.codec.lattice import Point
 from edge_agent.codec.layout import Layout
 from edge_agent.errors import BadInput
@@ -21,13 +20,7 @@ from transport.udp import split_address
 
 def init(home: Home, name: str, request: Path, *, new_keys: bool = False) -> None:
     """On an existing agent this asks to enrol again, and the ledger stays."""
-    enrolment.check_name(name)
-    if not request.parent.is_dir() and request.parent != home.paths.folder:
-        raise BadInput(f"there is no folder {request.parent} to write the request in")
-    if request.parent.is_dir() and not os.access(request.parent, os.W_OK):
-        raise BadInput(f"the request cannot be written in {request.parent}")
-    if request.is_dir():
-        raise BadInput(f"{request} is a folder; name a file for the request")
+    enrolment.check_request(home.paths.folder, name, request)
     if home.exists:
         with home.write() as tx:
             require_agent(tx)
@@ -49,58 +42,81 @@ def join(
     recipe: dict[str, str] | None,
     address: str | None,
 ) -> dict[str, Any]:
-    hub = PublicIdentity.from_bytes(grant.hub)
+    with home.write() as tx:
+        require_agent(tx)
+        joined = take_grant(home, tx, authority, grant, recipe, address)
+        tx.set_fact("authority", authority.to_bytes())
+    deployment.publish(home)
+    return joined
+
+
+def take_grant(
+    home: Home,
+    tx: Transaction,
+    authority: PublicIdentity,
+    grant: Grant,
+    recipe: dict[str, str] | None,
+    address: str | None,
+) -> dict[str, Any]:
+    """What joining is for an agent and for a relay alike."""
+    resolve(home.own_settings(), grant.policy.settings, "the grant")
+    hub, signer = PublicIdentity.from_bytes(grant.hub), enrolment.signer_of(grant)
     layout = Layout.from_wire(grant.layout)
     point = Point.from_snapshot(layout, grant.snapshot)
-    versions.verify(hub, grant.manifest._replace(digest=point.digest()))
-    resolve(home.own_settings(), grant.policy.settings, "the grant")
+    versions.verify(signer, grant.manifest._replace(digest=point.digest()))
     if address is not None:
         split_address(address)
 
-    with home.write() as tx:
-        require_agent(tx)
-        if tx.fact("hub_id") != hub.node_id:
-            _leave_fleet(home, tx, "this agent joined another hub")
-            _forget_models(tx)
-            tx.set_fact("hub_address", None)
-        _mend_history(home, tx, grant)
-        tx.put(
-            schema.peers, node_id=hub.node_id, name="hub", public_identity=grant.hub, revoked=False
-        )
-        address = address or tx.fact("hub_address") or grant.address
-        facts = {"hub_id": hub.node_id, "hub_address": address, "authority": authority.to_bytes()}
-        facts |= {"name": grant.name, "recipe": recipe, "announced": None}
-        for key, value in facts.items():
-            tx.set_fact(key, value)
-        if grant.columns:
-            tx.set_fact("columns", grant.columns)
-        policy.take_granted(tx, grant.policy)
-        versions.set_model(tx, layout, grant.frozen)
-        held = models.numbers(tx)
-        if grant.manifest.number > held.get(models.Slot.GLOBAL, -1):
-            versions.save(tx, home.clock().wall, grant.manifest, point)
-            models.point(tx, models.Slot.GLOBAL, grant.manifest.number)
-        if not held:
-            tx.update(schema.versions, {"number": grant.manifest.number}, passed_trial=True)
-            models.point(tx, models.Slot.DEPLOYED, grant.manifest.number)
-        home.log(tx, "join", f"joined hub {hub.fingerprint} as {grant.name}")
-    deployment.publish(home)
+    known = tx.fact("hub_id") == hub.node_id and tx.get(schema.peers, node_id=hub.node_id)
+    if not known or downlink.signer(tx, known).node_id != signer.node_id:
+        _leave_fleet(home, tx, "this agent joined another hub")
+        _forget_models(tx)
+        tx.set_fact("hub_address", None)
+    _mend_history(home, tx, grant)
+    tx.put(schema.peers, node_id=hub.node_id, name="hub", public_identity=grant.hub, revoked=False)
+    address = address or tx.fact("hub_address") or grant.address
+    facts = {"hub_id": hub.node_id, "hub_address": address, "charter": grant.charter}
+    facts |= {"name": grant.name, "recipe": recipe, "announced": None}
+    for key, value in facts.items():
+        tx.set_fact(key, value)
+    if grant.columns:
+        tx.set_fact("columns", grant.columns)
+    policy.take_granted(tx, grant.policy)
+    versions.set_model(tx, layout, grant.frozen)
+    held = models.numbers(tx)
+    if grant.manifest.number > held.get(models.Slot.GLOBAL, -1):
+        versions.save(tx, home.clock().wall, grant.manifest, point)
+        models.point(tx, models.Slot.GLOBAL, grant.manifest.number)
+    if not held:
+        tx.update(schema.versions, {"number": grant.manifest.number}, passed_trial=True)
+        models.point(tx, models.Slot.DEPLOYED, grant.manifest.number)
+    home.log(tx, "join", f"joined hub {hub.fingerprint} as {grant.name}")
     return {
         "name": grant.name,
         "fingerprint": home.identity.public.fingerprint,
         "hub_fingerprint": hub.fingerprint,
+        "top_fingerprint": signer.fingerprint,
         "enrolment_fingerprint": authority.fingerprint,
         "hub_address": address,
         "version": grant.manifest.number,
     }
 
 
-def _mend_history(home: Home, tx: Transaction, grant: Grant) -> None:
+def is_copy(tx: Transaction, grant: Grant) -> bool:
     """A hub that has had more updates from these keys than this home made knows it for a copy."""
+    return bool(tx.fact("halted") or grant.last_sequence > tx.fact("last_update", [0])[0])
+
+
+def drop_waiting(home: Home, tx: Transaction, reason: str, **where: Any) -> None:
+    for row in outbox.pending(tx, **where):
+        updates.abandon(home, tx, row, outbox.State.DROPPED, reason)
+
+
+def _mend_history(home: Home, tx: Transaction, grant: Grant) -> None:
     if tx.fact("halted") and grant.last_sequence < tx.fact("halted_at", 0):
         raise BadInput("this grant is older than the hub's stop; get a new one with `hub enroll`")
-    made = tx.fact("last_update", [0])[0]
-    if tx.fact("halted") or grant.last_sequence > made:
+    if is_copy(tx, grant):
+        made = tx.fact("last_update", [0])[0]
         tx.update(schema.blocks, {}, retired=True)
         updates.abandon_run(home, tx, "this home was restored or cloned")
         tx.set_fact("halted", None)
@@ -109,8 +125,7 @@ def _mend_history(home: Home, tx: Transaction, grant: Grant) -> None:
 
 
 def _leave_fleet(home: Home, tx: Transaction, reason: str) -> None:
-    for row in outbox.pending(tx):
-        updates.abandon(home, tx, row, outbox.State.DROPPED, reason)
+    drop_waiting(home, tx, reason)
     updates.abandon_run(home, tx, reason)
     # No outcome can reach it now, so it must not wait for one.
     unanswered = {"kind": "update", "state": outbox.State.DELIVERED}

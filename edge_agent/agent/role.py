@@ -4,9 +4,9 @@ import math
 
 from edge_agent.agent import announce, deployment, downlink, planner, policy, updates
 from edge_agent.node import mail
-from edge_agent.node.home import Home
+from edge_agent.node.home import Home, is_relay
 from edge_agent.node.messages import Message, Model, Outcomes, Policy
-from edge_agent.node.role import Call
+from edge_agent.node.role import Call, Relaying
 from scheduler.emcon import Orders
 from scheduler.windows import Window
 from store.transaction import Row, Transaction
@@ -16,6 +16,7 @@ from transport.udp import split_address
 
 class AgentRole:
     answers_calls = False
+    relaying: Relaying | None = None
 
     def __init__(self, home: Home) -> None:
         self._home = home
@@ -50,7 +51,9 @@ class AgentRole:
         hub = mail.member(tx, tx.fact("hub_id", b""))
         if hub is None:
             return {}, math.inf
-        address = window.radio.hub or self._home.settings(tx).link.hub or tx.fact("hub_address")
+        # On a relay, as on any hub, `link.hub` is the address that its own grants give.
+        chosen = None if is_relay(tx) else self._home.settings(tx).link.hub
+        address = window.radio.hub or chosen or tx.fact("hub_address")
         return {hub.node_id: Call(split_address(address), window.radio, window.end)}, math.inf
 
     def work_at(self, tx: Transaction, orders: Orders) -> float:

@@ -12,6 +12,7 @@ from store import models, outbox, schema
 from store.outbox import State
 from store.transaction import Row, Transaction
 
+NO_RUN = 0  # A relay trains nothing, so no block is charged for its sums.
 _OUTCOME_PATIENCE = 7 * DAY
 _UNANSWERED = "its receipt came back, but no outcome has followed"
 

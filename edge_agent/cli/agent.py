@@ -31,13 +31,21 @@ def init(
         bool, typer.Option("--new-keys", help="Replace revoked keys. The ledger stays.")
     ] = False,
 ) -> None:
-    """Make an agent, its keys and its request to join."""
-    from edge_agent.agent import enrol
+    """Make an agent, its keys and its request to join. On a hub, ask to become a relay."""
+    from edge_agent.agent import enrol as agent_enrol
+    from edge_agent.node.home import is_hub
+    from edge_agent.relay import enrol as relay_enrol
 
     with changing(context) as home:
-        enrol.init(home, name, out.absolute(), new_keys=new_keys)
+        as_relay = False
+        if home.exists:
+            with home.read() as tx:
+                as_relay = is_hub(tx)
+        ask = relay_enrol.init if as_relay else agent_enrol.init
+        ask(home, name, out.absolute(), new_keys=new_keys)
     say(f"{name} has the fingerprint {home.identity.public.fingerprint}.")
-    say(f"Next, on the hub: edge-agent hub enroll {out.name} --out DIR")
+    where, more = ("hub above", " --speaks-for AGENTS") if as_relay else ("hub", "")
+    say(f"Next, on the {where}: edge-agent hub enroll {out.name} --out DIR{more}")
 
 
 @app.command()
@@ -49,14 +57,21 @@ def join(
         str | None, typer.Option(metavar="HOST:PORT", help="Where to call the hub.")
     ] = None,
 ) -> None:
-    """Take in a grant, and deploy the fleet's model."""
+    """Take in a grant, and deploy the fleet's model. A hub becomes a relay."""
     joined = in_worker(context, "Checking the recipe", "join", grant=grant, recipe=recipe, hub=hub)
-    say(f"{joined['name']} joined the hub at {joined['hub_address']}.")
+    relay = joined.get("relay", False)
+    say(f"{joined['name']} joined the hub at {joined['hub_address']}{', as a relay' * relay}.")
     say("Compare these with what `hub enroll` printed:")
     say(joined["hub_fingerprint"], "  hub            ")
     say(joined["enrolment_fingerprint"], "  enrolment key  ")
-    say(joined["fingerprint"], "  this agent     ")
-    say("Next: `data add`, `window add`, `check`, and then `run`.")
+    say(joined["fingerprint"], "  this relay     " if relay else "  this agent     ")
+    if joined["top_fingerprint"] != joined["hub_fingerprint"]:
+        say("That hub is a relay. Compare this with `hub status --json` on the top hub itself:")
+        say(joined["top_fingerprint"], "  top hub        ")
+    if relay:
+        say("Next: `window add` for the uplink, `hub enroll` its agents, and then `run`.")
+    else:
+        say("Next: `data add`, `window add`, `check`, and then `run`.")
 
 
 @app.command()

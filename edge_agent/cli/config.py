@@ -47,7 +47,7 @@ def unset(context: typer.Context, key: Key) -> None:
 
 
 def _change(context: typer.Context, key: str, value: str | None) -> None:
-    from edge_agent.node.home import is_hub
+    from edge_agent.node.home import is_hub, is_relay
     from edge_agent.settings import FLEET_SECTIONS
     from edge_agent.steering import change_setting
 
@@ -55,9 +55,12 @@ def _change(context: typer.Context, key: str, value: str | None) -> None:
         key = change_setting(home, key, value)
         with home.read() as tx:
             for_agents = is_hub(tx) and key.partition(".")[0] in FLEET_SECTIONS
+            relay = is_relay(tx)
     say(f"{key} is unset." if value is None else f"{key} is now {value}.")
     if for_agents:
         pinned = key.startswith(("privacy.ceilings", "privacy.delta"))
         say(f"Agents get it {'only in a new grant' if pinned else 'at their next contact'}.")
+    if key == "link.hub" and relay:
+        say("On a relay that is the address in its own grants; `join --hub` says where it calls.")
     if key == "link.listen" and home.paths.ring(peek=True):
         say("The daemon keeps its socket; restart it to listen there.")

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from edge_agent.cli.shared import changing, count, group, in_worker, say
+from edge_agent.cli.shared import changing, count, group, in_worker, is_relay, say
 
 app = group("Carry bundles on removable media, with no radio and no daemon.")
 
@@ -21,6 +21,8 @@ def export(context: typer.Context, media: Media) -> None:
     from edge_agent.roles import role_of
 
     existed = media.exists()
+    if is_relay(context):
+        in_worker(context, "Summing", "pass_up")
     with changing(context) as home:
         tally = courier.export(home, role_of(home), media)
     if not existed:

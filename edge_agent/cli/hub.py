@@ -12,11 +12,14 @@ from edge_agent.cli.shared import (
     count,
     group,
     in_worker,
+    is_relay,
+    looking,
     number,
     print_json,
     print_table,
     say,
 )
+from edge_agent.errors import Refused
 from scheduler.units import parse_rate
 
 app = group("Found and run a fleet.")
@@ -67,14 +70,18 @@ def enroll(
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write NAME.grant.")],
     authority: Authority = None,
+    speaks_for: Annotated[
+        int | None,
+        typer.Option(metavar="AGENTS", min=1, max=10**6, help="The most that a relay counts for."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Admit agents, and write a grant for each."""
+    """Admit agents or relays, and write a grant for each."""
     from edge_agent.hub.enrol import enrol
     from transport.identity import PublicIdentity
 
     with changing(context) as home:
-        granted = enrol(home, requests, out, authority)
+        granted = enrol(home, requests, out, authority, speaks_for)
         with home.read() as tx:
             enrolment_key = PublicIdentity.from_bytes(tx.fact("authority"))
     if as_json:
@@ -84,12 +91,20 @@ def enroll(
         ["who", "fingerprint"], rows + [[each["name"], each["fingerprint"]] for each in granted]
     )
     say(f"Wrote {count(len(granted), 'grant')} to {out}.")
+    for each in granted:
+        if each["speaks_for"]:
+            most = count(each["speaks_for"], "agent")
+            say(
+                f"{each['name']} is a relay, and counts for up to {most}; `--speaks-for` sets that."
+            )
     return say("Next, on each agent: edge-agent join NAME.grant --recipe FILE --hub HOST:PORT")
 
 
 @app.command()
 def aggregate(context: typer.Context, as_json: Json = False) -> None:
-    """Close the round now, with whatever updates it holds."""
+    """Close the round now, with whatever updates it holds. A relay queues their sum."""
+    if is_relay(context):
+        return _pass_up(context, as_json)
     version = in_worker(context, "Aggregating", "aggregate")
     if as_json:
         return print_json({"published": version})
@@ -97,6 +112,23 @@ def aggregate(context: typer.Context, as_json: Json = False) -> None:
         "No usable update waits, so nothing was published."
         if version is None
         else f"Published version {version}."
+    )
+
+
+def _pass_up(context: typer.Context, as_json: bool) -> None:
+    from edge_agent.views.relay import relay
+
+    queued = in_worker(context, "Summing", "pass_up")
+    with looking(context) as outlook:
+        left = relay(outlook)
+    if not queued and left["updates_collected"] and left["why_no_sum"]:
+        raise Refused(f"nothing was summed: {left['why_no_sum']}")
+    if as_json:
+        return print_json({"published": None, "queued": queued})
+    return say(
+        f"Put {count(len(queued), 'sum')} in the outbox. Only the top hub publishes versions."
+        if queued
+        else "No usable update waits, so nothing was summed."
     )
 
 

@@ -7,6 +7,7 @@ import typer
 from edge_agent.cli.shared import (
     Json,
     changing,
+    describe_relaying,
     group,
     looking,
     number,
@@ -32,12 +33,16 @@ def list_bundles(
 ) -> None:
     """What waits, in sending order, and why."""
     from edge_agent.views import outbox as view
+    from edge_agent.views.relay import relay
 
     with looking(context) as outlook:
         rows = view.waiting(outlook) + (view.history(outlook, _HISTORY_SHOWN) if history else [])
         to = ["to"] if outlook.is_hub else []
+        relaying = relay(outlook) if outlook.is_relay else None
     if as_json:
         return print_json(rows)
+    if relaying:
+        say(f"{describe_relaying(relaying)}.")
     if not rows:
         return say(
             "The outbox is empty." + " `outbox list --all` shows what has left." * (not history)

@@ -7,6 +7,7 @@ import typer
 from edge_agent.cli.shared import (
     Json,
     count,
+    describe_relaying,
     group,
     home_of,
     looking,
@@ -36,13 +37,16 @@ def status(context: typer.Context, as_json: Json = False) -> None:
     ability = (
         "can transmit now" if fields["can_transmit"] else f"cannot transmit: {fields['why_not']}"
     )
+    relay = fields.get("relay")
+    if relay and relay["answers_agents"] and not fields["can_transmit"]:
+        ability = f"answers its agents, but cannot call its hub: {fields['why_not']}"
     say(f"{fields['name']} {ability}.")
     print()
     orders, waiting = outlook.orders, fields["outbox"]
     timed = f"; {count(len(orders.timed), 'timed order')}" if orders.timed else ""
     none = (
         "none needed; a hub is always reachable"
-        if outlook.is_hub and not outlook.sources
+        if outlook.is_hub and not outlook.sources and not relay
         else "none"
     )
     usable = outlook.next_usable
@@ -52,6 +56,9 @@ def status(context: typer.Context, as_json: Json = False) -> None:
         "Window": describe_window(window, outlook.now) if window else none,
         "Usable": lost and usable and f"after silence: {describe_window(usable, outlook.now)}",
         "Contact": short_time(fields["last_contact"]) or "never",
+        "Uplink": relay
+        and f"{relay['hub_address']}, last heard {short_time(relay['last_contact']) or 'never'}",
+        "Relaying": relay and describe_relaying(relay),
         "Outbox": f"{count(waiting['count'], 'bundle')}, {format_size(waiting['bytes'])}"
         if waiting["count"]
         else "empty",

@@ -122,3 +122,17 @@ def count(amount: int, noun: str) -> str:
 def short_time(iso_text: str | None) -> str | None:
     """2027-01-02T02:00:00Z as 2027-01-02 02:00Z."""
     return iso_text and f"{iso_text[:10]} {iso_text[11:16]}Z"
+
+
+def describe_relaying(relay: dict[str, Any]) -> str:
+    text = f"{count(relay['updates_collected'], 'update')} collected"
+    if relay["updates_collected"]:
+        when = relay["next_sum"] and f"at {short_time(relay['next_sum'])}"
+        held = relay["why_no_sum"] and f"later, since {relay['why_no_sum']}"
+        text += f", to be summed {when or held or 'for the next uplink window or courier'}"
+    return f"{text}; {relay['updates_awaiting_outcome']:,} summed and awaiting an outcome"
+
+
+def is_relay(context: typer.Context) -> bool:
+    with looking(context) as outlook:
+        return outlook.is_relay

@@ -59,37 +59,51 @@ def found(
 
 
 def enrol(
-    home: Home, requests: Sequence[Path], folder: Path, authority_file: Path | None = None
-) -> list[dict[str, str]]:
-    """All of the requests, or none."""
+    home: Home,
+    requests: Sequence[Path],
+    folder: Path,
+    authority_file: Path | None = None,
+    speaks_for: int | None = None,
+) -> list[dict[str, Any]]:
+    """All of the requests, or none. `speaks_for` is the most agents that a relay may count for."""
     asking = dict.fromkeys(enrolment.read_request(path) for path in requests)
     names_of: dict[bytes, str] = {}
-    for name, agent in asking:
+    if speaks_for is not None and not any(request.relay for request in asking):
+        raise BadInput("--speaks-for is for relays, and none of these requests is from a hub")
+    for name, agent, _ in asking:
         if (other := names_of.setdefault(agent.node_id, name)) != name:
             raise BadInput(f"{other} and {name} have the same keys; each needs a home of its own")
     with home.write() as tx:
         require_hub(tx)
         authority = _authority(home, tx, authority_file)
-        for name, agent in asking:
+        for name, agent, relay in asking:
             _admit(home, tx, name, agent)
+            if relay:
+                before = tx.get(schema.members, peer_id=agent.node_id).speaks_for
+                most = speaks_for or before or 1
+                tx.update(schema.members, {"peer_id": agent.node_id}, speaks_for=most)
         folder.mkdir(parents=True, exist_ok=True)
         grant = _grant(home, tx)
     granted = []
-    for name, agent in asking:
+    for name, agent, relay in asking:
         with home.read() as tx:
+            member = tx.get(schema.members, peer_id=agent.node_id)
             heard = [update.sequence for update in tx.all(schema.updates, peer_id=agent.node_id)]
         own = grant._replace(name=name, last_sequence=max(heard, default=0))
+        if relay and own.charter is None:
+            own = own._replace(charter=enrolment.make_charter(home.identity, own.policy))
         path = folder / f"{name}.grant"
         data = enrolment.make_grant(authority, agent, own)
         write_atomically(path, data, mode=SHARED, durable=home.durable)
-        granted.append({"name": name, "fingerprint": agent.fingerprint, "grant": str(path)})
+        fields = {"name": name, "fingerprint": agent.fingerprint, "grant": str(path)}
+        granted.append(fields | {"speaks_for": member.speaks_for})
     return granted
 
 
 def named(tx: Transaction, name: str) -> Row:
     require_hub(tx)
     for peer in tx.all(schema.peers, revoked=False):
-        if peer.name.casefold() == name.casefold():
+        if peer.name.casefold() == name.casefold() and peer.node_id != tx.fact("hub_id"):
             return peer
     raise BadInput(f"no agent named {name!r} is enrolled; `edge-agent hub status` lists them")
 
@@ -109,7 +123,12 @@ def revoke(home: Home, name: str) -> int:
 
 
 def _admit(home: Home, tx: Transaction, name: str, agent: PublicIdentity) -> None:
+    above = {home.identity.public.node_id, tx.fact("hub_id")}
+    if agent.node_id in above or agent.to_bytes() == tx.fact("charter", [None])[0]:
+        raise BadInput(f"{name} is this hub or one above it, so updates would go round in a circle")
     for peer in tx.all(schema.peers):
+        if peer.node_id in above:
+            continue
         same_keys = peer.node_id == agent.node_id
         if same_keys and peer.revoked:
             raise BadInput(f"{name}'s keys were revoked; on that agent, run `init --new-keys`")
@@ -151,6 +170,7 @@ def _grant(home: Home, tx: Transaction) -> enrolment.Grant:
         manifest=versions.manifest_of(newest),
         snapshot=tx.blob(newest.weights_id),
         last_sequence=0,
+        charter=tx.fact("charter") and enrolment.Charter(*tx.fact("charter")),
     )
 
 

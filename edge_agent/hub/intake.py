@@ -10,7 +10,7 @@ from scheduler.clock import Instant
 from store import schema
 from store.transaction import Row, Transaction
 
-BUFFERED = "buffered"
+BUFFERED, RELAYED = "buffered", "relayed"
 _FORKED = "its home was restored from a copy or cloned, so its privacy ledger may have gone back"
 
 
@@ -22,6 +22,8 @@ def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> None:
     if any(relative.digest == digest for relative in relatives):
         return
     member, now = tx.get(schema.members, peer_id=peer.node_id), home.clock()
+    # Only the operator's word at enrolment makes a relay, and says how many agents it counts for.
+    relayed = update.relayed if member.speaks_for else None
     update_id = tx.insert(
         schema.updates,
         peer_id=peer.node_id,
@@ -33,6 +35,7 @@ def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> None:
         received=now,
         blob_id=tx.add_blob(body),
         state=BUFFERED,
+        agents=relayed and min(relayed.agents, member.speaks_for),
     )
     gap = now.since(Instant(*member.last_reported))
     tx.update(
@@ -50,6 +53,8 @@ def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> None:
         for other in tx.latest(schema.updates, 8, peer_id=peer.node_id)
     ):
         latest = {"records": update.records, "runs_left": update.runs_left}
+        if relayed:
+            latest |= {"records": relayed.fleet_records, "agents": relayed.fleet_agents}
         tx.update(schema.members, {"peer_id": peer.node_id}, **latest)
     home.log(tx, "update", f"received update {update.sequence} from {peer.name}")
 
@@ -69,7 +74,7 @@ def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> None:
 def conclude(
     home: Home, tx: Transaction, update: Row, state: str, reason: str = "", **measures: object
 ) -> None:
-    """An update's one way out of the buffer."""
+    """An update's one way to end."""
     tx.update(
         schema.updates, {"id": update.id}, state=state, reason=reason, blob_id=None, **measures
     )
@@ -77,6 +82,13 @@ def conclude(
     if state != "counted":
         name = tx.get(schema.peers, node_id=update.peer_id).name
         home.log(tx, "update", f"update {update.sequence} from {name} {state}: {reason}")
+
+
+def relay(tx: Transaction, update: Row, sum_id: int, **measures: object) -> None:
+    """It is in a relay's sum now, and its agent has nothing to be told until that ends."""
+    moved = {"state": RELAYED, "sum_id": sum_id, "blob_id": None, "told": True}
+    tx.update(schema.updates, {"id": update.id}, **moved, **measures)
+    tx.drop_blob(update.blob_id)
 
 
 def _contradicts(update: Row, other: Row) -> bool:

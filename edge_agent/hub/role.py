@@ -7,7 +7,7 @@ from edge_agent.hub.pushes import Pusher
 from edge_agent.node import mail
 from edge_agent.node.home import Home
 from edge_agent.node.messages import Message, Report, Schedule, Update
-from edge_agent.node.role import Call
+from edge_agent.node.role import Call, Relaying
 from scheduler.emcon import Orders
 from scheduler.windows import Window
 from store.transaction import Row, Transaction
@@ -16,6 +16,7 @@ from transport.link import Link
 
 class HubRole:
     answers_calls = True
+    relaying: Relaying | None = None
 
     def __init__(self, home: Home) -> None:
         self._home = home

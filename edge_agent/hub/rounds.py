@@ -1,7 +1,8 @@
 """When a round closes, and how much each agent weighs in it."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median_low
 
@@ -36,17 +37,63 @@ class Round:
         """Whether it holds updates that must wait for more agents, even if told to close."""
         return bool(self.updates) and math.isinf(self.closes_at)
 
+    @property
+    def agents(self) -> int:
+        """How many are active, with those behind relays."""
+        return sum(map(seats, self.active))
+
+    def records(self) -> dict[bytes, float]:
+        return capped_records(self.active, self.updates)
+
     def weights(self, settings: Aggregation) -> dict[bytes, float]:
-        """Each active agent's share of the fleet: equal, or by its capped record count."""
-        if settings.weights == "equal":
-            return {member.peer_id: 1 / len(self.active) for member in self.active}
-        claimed = {member.peer_id: member.records for member in self.active}
-        for update in self.updates:
+        """Each active member's share of the fleet: by its agents, or by its capped record count.
+
+        A relay whose sums hold a part of its agents gets that part of its share.
+        """
+        equal = {member.peer_id: float(seats(member)) for member in self.active}
+        whole = equal if settings.weights == "equal" else self.records()
+        total = sum(whole.values())
+        shares = {peer_id: weight / total for peer_id, weight in whole.items()}
+        summed = records_by_member(update for update in self.updates if update.agents)
+        for member in self.active:
+            if member.peer_id in summed and member.records:
+                shares[member.peer_id] *= min(1.0, summed[member.peer_id] / member.records)
+        return shares
+
+
+def seats(member: Row) -> int:
+    """How many agents a member counts for: one, unless it is a relay."""
+    return int(min(member.speaks_for or 1, member.agents or 1))
+
+
+def agents_in(updates: Iterable[Row]) -> int:
+    """How many agents these are from. Two sums from one relay may be of the same agents."""
+    most: Counter[bytes] = Counter()
+    for update in updates:
+        most[update.peer_id] = max(most[update.peer_id], update.agents or 1)
+    return most.total()
+
+
+def records_by_member(updates: Iterable[Row]) -> Counter[bytes]:
+    records: Counter[bytes] = Counter()
+    for update in updates:
+        records[update.peer_id] += update.records
+    return records
+
+
+def capped_records(members: Sequence[Row], updates: Iterable[Row]) -> dict[bytes, float]:
+    """What each member claims, up to a few times the median agent's for each of its agents."""
+    claimed = {member.peer_id: member.records for member in members}
+    for update in updates:
+        if not update.agents or not claimed[update.peer_id]:
             claimed[update.peer_id] = max(update.records, claimed[update.peer_id] or 0)
-        usual = median_low(records for records in claimed.values() if records)
-        capped = {peer: min(n or usual, _MOST_WEIGHT * usual) for peer, n in claimed.items()}
-        total = sum(capped.values())
-        return {peer: records / total for peer, records in capped.items()}
+    size = {member.peer_id: seats(member) for member in members}
+    # A relay has one say in the median, or a large one could set its own cap.
+    usual = median_low(records / size[peer] for peer, records in claimed.items() if records)
+    return {
+        peer: min(records or usual, _MOST_WEIGHT * usual * size[peer])
+        for peer, records in claimed.items()
+    }
 
 
 def current(tx: Transaction, settings: Aggregation, now: Instant) -> Round:
@@ -57,23 +104,23 @@ def current(tx: Transaction, settings: Aggregation, now: Instant) -> Round:
     active = _active(tx, settings, now, contributors)
     if len(contributors) < settings.fewest_agents:
         return Round(updates, active, math.inf, _shortfall(settings, len(contributors), active))
-    synchronous = settings.rounds == "synchronous"
-    missing = (len(active) if synchronous else min(settings.buffer, len(active))) - len(
-        contributors
-    )
+    synchronous, agents = settings.rounds == "synchronous", sum(map(seats, active))
+    absent = [member for member in active if member.peer_id not in contributors]
+    missing = sum(map(seats, absent))
+    if not synchronous:
+        missing = min(missing, settings.buffer - agents_in(updates))
     if missing <= 0:
         return Round(updates, active, now.wall, "is full")
 
     opened = now.wall - now.since(Instant(*updates[0].received))
     deadline = opened + settings.max_wait
-    absent = (member for member in active if member.peer_id not in contributors)
     last_chance = max(
         (_chance_to_answer(tx, member, opened) or deadline)
         if synchronous
         else schedules.next_chance(member, opened, deadline)
         for member in absent
     )
-    return Round(updates, active, last_chance, f"waits for {missing} more of {len(active)} agents")
+    return Round(updates, active, last_chance, f"waits for {missing} more of {agents} agents")
 
 
 def taper(tx: Transaction, closing: Round, settings: Settings, now: Instant) -> float:
@@ -82,20 +129,29 @@ def taper(tx: Transaction, closing: Round, settings: Settings, now: Instant) -> 
     The last noise is then the smallest, and the last few agents with budget cannot pull the model
     towards their own classes. Agents long spent are forgotten, so those with new data go on.
     """
-    contributors, most = (
-        {update.peer_id for update in closing.updates},
-        settings.privacy.runs_per_record,
-    )
-    members = _enrolled(tx)
+    left = mean_runs_left(tx, closing, settings, now, spent=1)
+    return min(1.0, left / (_TAPERED_SHARE * settings.privacy.runs_per_record))
+
+
+def mean_runs_left(
+    tx: Transaction, closing: Round, settings: Settings, now: Instant, *, spent: int
+) -> float:
+    """Over the agents not yet forgotten. `spent` runs are given back to the round's own."""
+    contributors, members = {update.peer_id for update in closing.updates}, _enrolled(tx)
     remembered = _ABSENCES_REMEMBERED * _rhythm(members, settings.aggregation)
-    left = [
-        most
-        if member.runs_left is None
-        else min(most, member.runs_left + (member.peer_id in contributors))
+    counted = [
+        member
         for member in members
         if member.peer_id in contributors or now.since(Instant(*member.last_reported)) < remembered
     ]
-    return min(1.0, fmean(left) / (_TAPERED_SHARE * most))
+    most = settings.privacy.runs_per_record
+    left = [
+        most
+        if member.runs_left is None
+        else min(most, member.runs_left + spent * (member.peer_id in contributors))
+        for member in counted
+    ]
+    return fmean(left, list(map(seats, counted))) if counted else 0.0
 
 
 def freshness(cycles: float) -> float:

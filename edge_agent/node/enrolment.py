@@ -1,17 +1,22 @@
 """The two files of enrolment: an agent's request, and the grant that answers it."""
 
+import math
+import os
 import re
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from edge_agent.errors import BadInput
-from edge_agent.node.messages import Manifest, Policy, Whole, decode, encode
+from edge_agent.node.messages import Manifest, Policy, Positive, Whole, decode, encode
+from edge_agent.tiers import Tier
 from transport import bundle
 from transport.errors import TransportError
 from transport.identity import Identity, PublicIdentity
 
 _FORMAT = 1
 _LARGEST_REQUEST = 4096
+_RELAY_MARK = b" relay"
+_CHARTER_CONTEXT = b"charter"
 _NAME = re.compile(r"[^\W_][\w.-]{0,39}")
 
 
@@ -25,7 +30,24 @@ class Signed(NamedTuple):
     signature: bytes
 
 
+class Request(NamedTuple):
+    name: str
+    identity: PublicIdentity
+    relay: bool
+
+
+class Charter(NamedTuple):
+    """What the top hub pins for everyone below its relays: its keys, and the privacy ceilings."""
+
+    signer: bytes
+    delta: Positive
+    ceilings: dict[str, Positive]
+    signature: bytes
+
+
 class Grant(NamedTuple):
+    """Only a grant to a relay, or from one, has a charter."""
+
     name: str
     hub: bytes
     address: str
@@ -37,6 +59,7 @@ class Grant(NamedTuple):
     manifest: Manifest
     snapshot: bytes
     last_sequence: Whole
+    charter: Charter | None = None
 
 
 def check_name(name: str) -> str:
@@ -49,13 +72,46 @@ def check_name(name: str) -> str:
     return name
 
 
-def make_request(identity: Identity, name: str) -> bytes:
-    return _signed(identity, "edge-agent request", name.encode())
+def check_request(home_folder: Path, name: str, request: Path) -> None:
+    """Before anything changes, so that no keys are made whose request cannot be written."""
+    check_name(name)
+    if not request.parent.is_dir() and request.parent != home_folder:
+        raise BadInput(f"there is no folder {request.parent} to write the request in")
+    if request.parent.is_dir() and not os.access(request.parent, os.W_OK):
+        raise BadInput(f"the request cannot be written in {request.parent}")
+    if request.is_dir():
+        raise BadInput(f"{request} is a folder; name a file for the request")
 
 
-def read_request(path: Path) -> tuple[str, PublicIdentity]:
+def make_request(identity: Identity, name: str, *, relay: bool = False) -> bytes:
+    return _signed(identity, "edge-agent request", name.encode() + _RELAY_MARK * relay)
+
+
+def read_request(path: Path) -> Request:
     signer, content = _read(path, "request", _LARGEST_REQUEST)
-    return check_name(content.decode(errors="replace")), signer
+    name = content.removesuffix(_RELAY_MARK).decode(errors="replace")
+    return Request(check_name(name), signer, content.endswith(_RELAY_MARK))
+
+
+def make_charter(top: Identity, policy: Policy) -> Charter:
+    terms = policy.settings["privacy"]["delta"], policy.settings["privacy"]["ceilings"]
+    return Charter(top.public.to_bytes(), *terms, top.sign(_CHARTER_CONTEXT, encode(terms)))
+
+
+def signer_of(grant: Grant) -> PublicIdentity:
+    """The hub that signs this fleet's models, if the grant keeps within what that hub pinned."""
+    if (charter := grant.charter) is None:
+        return PublicIdentity.from_bytes(grant.hub)
+    try:
+        top = PublicIdentity.from_bytes(charter.signer)
+        top.verify(_CHARTER_CONTEXT, encode((charter.delta, charter.ceilings)), charter.signature)
+    except TransportError:
+        raise BadInput("the top hub did not sign the privacy ceilings in this grant") from None
+    privacy = grant.policy.settings["privacy"]
+    looser = (privacy["ceilings"].get(tier, math.inf) > charter.ceilings[tier] for tier in Tier)
+    if privacy["delta"] > charter.delta or any(looser):
+        raise BadInput("this grant's privacy ceilings are looser than the top hub's")
+    return top
 
 
 def make_grant(authority: Identity, agent: PublicIdentity, grant: Grant) -> bytes:

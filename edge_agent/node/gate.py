@@ -15,24 +15,33 @@ _LOOKUP_BYTES = 400
 
 
 class Gate:
+    """`downward` is the window for a relay's agents, and `window` the one for all else."""
+
     def __init__(self, home: Home, emit: Callable[[bytes, Address], None]) -> None:
         self._home = home
         self._emit = emit
         self._hour = HourMeter(home.paths.emcon, home.clock(), durable=home.durable)
         self._allowance = AllowanceMeter(home.paths.emcon)
         self.window: Window | None = None
+        self.downward: Window | None = None
         self.capped_until = 0.0
 
-    def send(self, datagram: bytes, address: Address, rate_bps: float) -> bool:
+    def shut(self) -> None:
+        self.window = self.downward = None
+
+    def send(
+        self, datagram: bytes, address: Address, rate_bps: float, *, downward: bool = False
+    ) -> bool:
+        window = self.downward if downward else self.window
         with suppress(OSError), self._home.orders.sending():
-            if self._admit(len(datagram) + IP_UDP_HEADER_BYTES, rate_bps, lasting=0.0):
+            if self._admit(window, len(datagram) + IP_UDP_HEADER_BYTES, rate_bps, lasting=0.0):
                 self._emit(datagram, address)
                 return True
         return False
 
     def look_up(self, host: str, resolve: Callable[[str], str], rate_bps: float) -> str | None:
         with suppress(OSError), self._home.orders.sending():
-            if self._admit(_LOOKUP_BYTES, rate_bps, lasting=LOOKUP_SECONDS):
+            if self._admit(self.window, _LOOKUP_BYTES, rate_bps, lasting=LOOKUP_SECONDS):
                 return resolve(host)
         return None
 
@@ -46,10 +55,10 @@ class Gate:
                     self.window, self._home.clock().wall, size + IP_UDP_HEADER_BYTES
                 )
 
-    def _admit(self, size: int, rate_bps: float, lasting: float) -> bool:
+    def _admit(self, window: Window | None, size: int, rate_bps: float, lasting: float) -> bool:
         """Decide, and count the bytes before they go."""
         orders = self._home.orders.read().orders
-        now, level, window = orders.anchor, orders.level, self.window
+        now, level = orders.anchor, orders.level
         if level.mode == Mode.SILENT or (lasting and _silence_within(orders, lasting)):
             return False
         if window is None or not window.start <= now.wall < window.end - lasting:

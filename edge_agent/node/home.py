@@ -9,7 +9,7 @@ from typing import Any
 
 import tomli_w
 
-from edge_agent.errors import BadInput, Failure
+from edge_agent.errors import BadInput, Failure, Refused
 from edge_agent.node.clocks import Clock, system_clock
 from edge_agent.node.orders import OrderBook
 from edge_agent.node.paths import Paths
@@ -118,9 +118,20 @@ def is_hub(tx: Transaction) -> bool:
     return bool(tx.fact("role") == "hub")
 
 
+def is_relay(tx: Transaction) -> bool:
+    """A relay is a hub too."""
+    return is_hub(tx) and tx.fact("hub_id") is not None
+
+
 def require_hub(tx: Transaction) -> None:
     if not is_hub(tx):
         raise BadInput("this command is for a hub, and this home is an agent's")
+
+
+def require_top(tx: Transaction) -> None:
+    require_hub(tx)
+    if is_relay(tx):
+        raise Refused("this hub is a relay, and only the top hub publishes versions; do that there")
 
 
 def require_agent(tx: Transaction) -> None:

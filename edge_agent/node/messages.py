@@ -10,8 +10,9 @@ from edge_agent.errors import BadInput
 from edge_agent.tiers import Tier
 
 SHORT_HASH_BYTES = 8
+LARGEST_WHOLE = 2**53 - 1
 
-Whole = Annotated[int, Field(ge=0, lt=2**53)]
+Whole = Annotated[int, Field(ge=0, le=LARGEST_WHOLE)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[Finite, Field(gt=0)]
 Body = TypeVar("Body")
@@ -26,6 +27,14 @@ class Manifest(NamedTuple):
     signature: bytes
 
 
+class Relayed(NamedTuple):
+    """How many agents a sum holds, and the size of the active fleet that they are part of."""
+
+    agents: Annotated[Whole, Field(ge=1)]
+    fleet_agents: Annotated[Whole, Field(ge=1)]
+    fleet_records: Annotated[Whole, Field(ge=1)]
+
+
 class Update(NamedTuple):
     sequence: Whole
     parent: bytes
@@ -37,6 +46,7 @@ class Update(NamedTuple):
     runs_left: Whole
     step: Positive
     payload: bytes
+    relayed: Relayed | None = None
 
 
 class Outcome(NamedTuple):
@@ -115,6 +125,9 @@ def kind_of(message: Message) -> str:
 
 
 def encode(body: tuple[Any, ...]) -> bytes:
+    """An unused optional last field is left off: an update's hash and older readers rely on it."""
+    if getattr(body, "_field_defaults", None) and body[-1] is None:
+        body = body[:-1]
     return cbor2.dumps(body, canonical=True)
 
 

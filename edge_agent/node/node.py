@@ -18,6 +18,7 @@ from scheduler.emcon import Level, Mode, Orders
 from scheduler.units import HOUR
 from scheduler.windows import Radio, Window
 from store import schema
+from store.transaction import Transaction
 from transport.link import Address, Contact, Link
 from transport.shelf import Shelf
 from transport.udp import is_literal
@@ -46,7 +47,7 @@ class Node:
             home.identity,
             self._post,
             Shelf(home.paths.incoming, durable=home.durable),
-            answers=lambda _: role.answers_calls,
+            answers=self._answers,
             random_bytes=home.random_bytes,
         )
         self._planned: Instant | None = None
@@ -62,7 +63,10 @@ class Node:
         self._replan_at = -math.inf
 
     def receive(self, datagram: bytes, address: Address) -> None:
-        if any(contact.address == address for _, contact in self._contacts.values()):
+        if any(
+            contact.address == address and not self._is_below(peer_id)
+            for peer_id, (_, contact) in self._contacts.items()
+        ):
             self._gate.count_received(len(datagram))
         self._link.receive(datagram, address, self._home.clock().uptime)
 
@@ -80,15 +84,24 @@ class Node:
         return min(self._replan_at, math.inf if wake is None else wake)
 
     def stop(self) -> None:
-        self._gate.window = None
+        self._gate.shut()
         self._link.flush()
 
+    def _is_below(self, peer_id: bytes) -> bool:
+        """Whether this is a relay, and that one of its agents."""
+        return self._role.relaying is not None and peer_id != self._role.relaying.hub_id
+
+    def _answers(self, peer_id: bytes) -> bool:
+        return self._is_below(peer_id) if self._role.relaying else self._role.answers_calls
+
     def _send(self, peer_id: bytes, datagram: bytes, address: Address) -> bool:
-        return self._gate.send(datagram, address, self._link.rate_bps(peer_id))
+        rate_bps = self._link.rate_bps(peer_id)
+        return self._gate.send(datagram, address, rate_bps, downward=self._is_below(peer_id))
 
     def _replan(self) -> None:
         # Shut first: if the store or the settings cannot be read, the gate stays that way.
-        self._gate.window, self.work_at = None, math.inf
+        self._gate.shut()
+        self.work_at = math.inf
         self._post.changed, self._replan_at = False, -math.inf
         orders = self._home.orders.keep_time().orders
         now = self._planned = orders.anchor
@@ -97,29 +110,38 @@ class Node:
         edges = [orders.next_change(horizon)]
 
         with self._home.write() as tx:
-            known = windows.sources(tx)
-            always = self._role.answers_calls and not known
+            known, relaying = windows.sources(tx), self._role.relaying
+            always = self._role.answers_calls and not known and not relaying
             window = _ALWAYS if always else next(windows.usable(known, orders), None)
             if window and window.start > now.wall:
                 edges.append(window.start)
                 window = None
-            calls: dict[bytes, Call] = {}
-            if window and now.uptime < self._gate.capped_until and self.level.mode != Mode.OPEN:
-                edges.append(now.wall + self._gate.capped_until - now.uptime)
-            elif window and self.level.mode != Mode.SILENT:
-                calls, ask_at = self._role.calls(tx, orders, window, self._link)
-                edges += [ask_at, window.end]
+            calls = self._calls_in(tx, self._role, window, orders, edges)
+            if relaying:
+                calls |= self._calls_in(tx, relaying.downward, _ALWAYS, orders, edges)
             work_at = self._role.work_at(tx, orders)
             revoked = {peer.node_id for peer in tx.all(schema.peers, revoked=True)}
 
         for peer_id in revoked - self._forgotten:
             self._link.forget(peer_id)
         self._forgotten = revoked
-        self._gate.window = window
+        self._gate.window, self._gate.downward = window, _ALWAYS if relaying else None
         self._make_calls(calls, orders, edges)
         self.plans_made += 1
         self.work_at = now.uptime + work_at - now.wall
         self._replan_at = now.uptime + max(min(edges) - now.wall, 1e-3)
+
+    def _calls_in(
+        self, tx: Transaction, role: Role, window: Window | None, orders: Orders, edges: list[float]
+    ) -> dict[bytes, Call]:
+        now, mode = orders.anchor, orders.level.mode
+        if window and now.uptime < self._gate.capped_until and mode != Mode.OPEN:
+            edges.append(now.wall + self._gate.capped_until - now.uptime)
+        elif window and mode != Mode.SILENT:
+            calls, ask_at = role.calls(tx, orders, window, self._link)
+            edges += [ask_at, window.end]
+            return calls
+        return {}
 
     def _make_calls(self, calls: dict[bytes, Call], orders: Orders, edges: list[float]) -> None:
         now, contacts = orders.anchor, {}
@@ -128,7 +150,7 @@ class Node:
             if host is None:
                 edges.append(now.wall + _LOOKUP_RETRY)
                 continue
-            contact = self._contact(call, host, orders)
+            contact = self._contact(peer_id, call, host, orders)
             before = self._contacts.get(peer_id)
             # Kept as it was, so that the link sees one unbroken contact.
             if before and before[0] == call and _same_terms(before[1], contact):
@@ -141,9 +163,10 @@ class Node:
         for peer_id in sorted(self._link.in_contact()):
             self._link.wake(peer_id)
 
-    def _contact(self, call: Call, host: str, orders: Orders) -> Contact:
+    def _contact(self, peer_id: bytes, call: Call, host: str, orders: Orders) -> Contact:
         radio, now = call.radio, orders.anchor
-        allowances = [radio.byte_allowance, self._gate.allowance_left()]
+        own = None if self._is_below(peer_id) else self._gate.allowance_left()
+        allowances = [radio.byte_allowance, own]
         return Contact(
             (host, call.address[1]),
             radio.rate_bps,

@@ -1,4 +1,4 @@
-"""What a node asks of its role, agent or hub."""
+"""What a node asks of its role, agent, hub or relay."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -20,10 +20,19 @@ class Call:
     one_way_loss: float | None = None
 
 
+@dataclass(frozen=True)
+class Relaying:
+    """A relay's windows are for its hub alone. `downward` faces everyone else, at any time."""
+
+    hub_id: bytes
+    downward: "Role"
+
+
 class Role(Desk, Protocol):
     """Times are UTC seconds, and infinite where nothing is foreseen."""
 
     answers_calls: bool
+    relaying: Relaying | None
 
     def calls(
         self, tx: Transaction, orders: Orders, window: Window, link: Link

@@ -37,11 +37,12 @@ def _why(outlook: Outlook, row: Row, ahead: int | None) -> str:
         return "held by the operator"
     if level.kinds is not None and not level.allows(row.kind):
         return f"EMCON {level.name} lets no {row.kind} go"
-    if outlook.obstacle:
-        return outlook.obstacle
+    upward = outlook.is_upward(row.peer_id)
+    if obstacle := outlook.obstacle if upward else outlook.obstacle_downward:
+        return obstacle
     if ahead is not None:
         return f"behind {ahead}"
-    if outlook.is_hub:
+    if not upward:
         return "waits for the agent's receipt" if row.begun else "waits for the agent to call"
     return "being sent; no receipt yet" if row.begun else "next to be sent"
 

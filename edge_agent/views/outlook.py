@@ -8,7 +8,7 @@ from typing import Any
 
 from edge_agent.node import windows
 from edge_agent.node.emcon import describe_in_force
-from edge_agent.node.home import Home, is_hub
+from edge_agent.node.home import Home, is_hub, is_relay
 from edge_agent.node.meters import AllowanceMeter, HourMeter
 from edge_agent.node.orders import Policy
 from scheduler.emcon import Mode, Orders
@@ -44,6 +44,13 @@ class Outlook:
         return is_hub(self.tx)
 
     @cached_property
+    def is_relay(self) -> bool:
+        return is_relay(self.tx)
+
+    def is_upward(self, peer_id: bytes) -> bool:
+        return bool(peer_id == self.tx.fact("hub_id"))
+
+    @cached_property
     def running(self) -> bool:
         return self.home.paths.ring(peek=True)
 
@@ -65,15 +72,22 @@ class Outlook:
 
     @cached_property
     def obstacle(self) -> str | None:
-        """Why nothing can be sent now, as a clause, or None if something can."""
-        level, window = self.orders.level, self.next_usable
+        """Why nothing can be sent now, as a clause, or None. On a relay, this is to its hub."""
+        return self._obstacle(needs_window=bool(self.sources) or self.is_relay or not self.is_hub)
+
+    @cached_property
+    def obstacle_downward(self) -> str | None:
+        return self._obstacle(needs_window=False) if self.is_relay else self.obstacle
+
+    def _obstacle(self, *, needs_window: bool) -> str | None:
+        level, window = self.orders.level, self.next_usable if needs_window else None
         if not self.policy.readable:
             return "the EMCON orders cannot be read, which means silent"
         if self.orders.clock_shuts_gate:
             return "the clock is in doubt, which means silent"
         if level.mode == Mode.SILENT:
             return f"EMCON is {describe_in_force(self.orders)}"
-        if self.sources or not self.is_hub:
+        if needs_window:
             if window is None:
                 return "no usable window is coming" if self.sources else "no window is set"
             if window.start > self.now:

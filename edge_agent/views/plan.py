@@ -22,7 +22,9 @@ def plan(outlook: Outlook, days: float) -> dict[str, Any]:
     queue = [
         {"id": row.id, "left": 1.0, "bytes": row.bytes}
         for row in outbox.pending(outlook.tx)
-        if row.state == outbox.State.WAITING and (level.kinds is None or level.allows(row.kind))
+        if row.state == outbox.State.WAITING
+        and (level.kinds is None or level.allows(row.kind))
+        and (outlook.is_upward(row.peer_id) or not outlook.is_relay)
     ]
     listed = []
     for window in outlook.usable(days):

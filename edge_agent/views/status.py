@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from edge_agent.agent import planner
-from edge_agent.node import hooks, windows
+from edge_agent.node import hooks, mail, windows
 from edge_agent.node.emcon import clock_doubt
 from edge_agent.privacy import ledger
 from edge_agent.views.outlook import Outlook, window_fields
+from edge_agent.views.relay import relay
 from scheduler.passes import Passes
 from scheduler.times import iso
 from scheduler.units import DAY, format_size
@@ -28,7 +29,7 @@ def status(outlook: Outlook) -> dict[str, Any]:
     last_contact = max(filter(None, contacts), default=None)
     fields = {
         "name": tx.fact("name"),
-        "role": tx.fact("role"),
+        "role": "relay" if outlook.is_relay else tx.fact("role"),
         "now": iso(outlook.now),
         "daemon": outlook.running,
         "port": tx.fact("port"),
@@ -54,6 +55,8 @@ def status(outlook: Outlook) -> dict[str, Any]:
         }
         fields["budget"] = _budget(outlook)
         fields["model_file"] = str(home.paths.deployed) if held else None
+    if outlook.is_relay:
+        fields["relay"] = relay(outlook)
     return fields | {"warnings": list(_warnings(outlook, fields))}
 
 
@@ -84,11 +87,27 @@ def _warnings(outlook: Outlook, fields: dict[str, Any]) -> Iterator[str]:
     for source, rule, _ in outlook.sources:
         if isinstance(rule, Passes) and (warning := rule.warning(outlook.now)):
             yield f"Window {source}: {warning}."
-    if outlook.is_hub:
-        if any(member.alert for member in tx.all(schema.members)):
-            yield "An agent needs attention. See `hub status`."
-    else:
-        yield from _agent_warnings(outlook, fields)
+    if tx.fact("fork") is not None:
+        yield "The hub signed one version twice. Tell its engineer; it may have been restored."
+    yield from _hub_warnings(outlook) if outlook.is_hub else _agent_warnings(outlook, fields)
+
+
+def _hub_warnings(outlook: Outlook) -> Iterator[str]:
+    tx = outlook.tx
+    members = tx.all(schema.members)
+    if any(member.alert for member in members):
+        yield "An agent needs attention. See `hub status`."
+    for member in members:
+        if member.agents and member.agents > member.speaks_for and mail.member(tx, member.peer_id):
+            name = tx.get(schema.peers, node_id=member.peer_id).name
+            yield (
+                f"The relay {name} reports {member.agents} agents, and counts for "
+                f"{member.speaks_for}. If it is right, enrol it again with `--speaks-for`."
+            )
+    if outlook.is_relay and tx.fact("halted"):
+        yield "The hub above refuses this relay's sums: it was restored or cloned. Enrol it again."
+    if outlook.is_relay and outlook.next_window is None:
+        yield "No uplink window is coming. Use `window add`, or `courier export`."
 
 
 def _agent_warnings(outlook: Outlook, fields: dict[str, Any]) -> Iterator[str]:
@@ -98,8 +117,6 @@ def _agent_warnings(outlook: Outlook, fields: dict[str, Any]) -> Iterator[str]:
         return
     if tx.fact("halted"):
         yield "The hub stopped training: this home was restored or cloned. Enrol again."
-    if tx.fact("fork") is not None:
-        yield "The hub signed one version twice. Tell its engineer; it may have been restored."
     if outlook.next_window is None:
         yield "No window is coming. Use `window add`, or `courier export`."
     if not tx.find(schema.blocks):

@@ -6,7 +6,8 @@ from edge_agent.agent import deployment, planner
 from edge_agent.hub import aggregation, publishing
 from edge_agent.learning import Learner, Stock
 from edge_agent.node import versions
-from edge_agent.node.home import Home, is_hub, require_hub
+from edge_agent.node.home import Home, is_hub, is_relay, require_top
+from edge_agent.relay import uplink
 from edge_agent.worker import runs, trial
 from store import models, schema
 
@@ -27,9 +28,11 @@ def do_due_work(home: Home, make_learner: Callable[[], Learner]) -> Iterator[Non
 def settle(home: Home, make_learner: Callable[[], Learner]) -> None:
     """Act on what has arrived: a hub closes a round that is due, and an agent tries its model."""
     with home.read() as tx:
-        hub = is_hub(tx)
+        hub, relay = is_hub(tx), is_relay(tx)
         untried = not hub and deployment.awaits_trial(home, tx)
-    if hub:
+    if relay:
+        uplink.pass_up(home, forced=False)
+    elif hub:
         aggregate(home, make_learner, forced=False)
     elif untried:
         trial.try_newest(home, make_learner)
@@ -39,6 +42,7 @@ def settle(home: Home, make_learner: Callable[[], Learner]) -> None:
 
 def aggregate(home: Home, make_learner: Callable[[], Learner], *, forced: bool) -> int | None:
     with home.write() as tx:
+        require_top(tx)
         if publishing.is_behind_its_agents(tx):
             publishing.republish(home, tx, models.newest(tx).number, "renumbered after a restore")
     number = aggregation.close_round(home, forced=forced)
@@ -49,7 +53,7 @@ def aggregate(home: Home, make_learner: Callable[[], Learner], *, forced: bool) 
 
 def roll_back(home: Home, make_learner: Callable[[], Learner], version: int) -> int:
     with home.write() as tx:
-        require_hub(tx)
+        require_top(tx)
         number = publishing.republish(home, tx, version, f"rolled back to version {version}")
         publishing.withdraw(tx, range(version + 1, number))
     score_on_holdout(home, make_learner)

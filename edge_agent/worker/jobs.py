@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from edge_agent.errors import Refused
 from edge_agent.hub import rounds
-from edge_agent.node.home import Home, is_hub, require_hub
+from edge_agent.node.home import Home, is_hub, is_relay, require_hub
 from edge_agent.node.locks import locked
+from edge_agent.relay import uplink
 from edge_agent.tiers import Tier
 from edge_agent.worker import due, runs, trial
 from store import models
@@ -47,6 +48,10 @@ class Jobs:
             due.settle(self._home, self._learner)
         with self._home.read() as tx:
             held = models.numbers(tx)
+            if is_relay(tx):
+                return (
+                    f"The newest version is {held[Slot.GLOBAL]}. `courier export` passes it all on."
+                )
             if is_hub(tx):
                 return f"The newest version is {held[Slot.GLOBAL]}. `courier export` sends it back."
         return f"The newest version is {held[Slot.GLOBAL]}, and {held[Slot.DEPLOYED]} is deployed."
@@ -63,6 +68,10 @@ class Jobs:
             if waiting.is_short:
                 raise Refused(f"nothing was published: the round {waiting.waits_for}")
         return number
+
+    def pass_up(self) -> list[int]:
+        with self._alone():
+            return uplink.pass_up(self._home, forced=True)
 
     def roll_back(self, version: int) -> int:
         with self._alone():

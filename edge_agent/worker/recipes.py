@@ -11,8 +11,9 @@ from edge_agent.errors import BadInput
 from edge_agent.hub import enrol as hub_enrol
 from edge_agent.learning import Stock
 from edge_agent.node import enrolment, versions
-from edge_agent.node.home import Home, require_agent, require_fleet
+from edge_agent.node.home import Home, is_hub, require_agent, require_fleet
 from edge_agent.privacy.randomness import Randomness
+from edge_agent.relay import enrol as relay_enrol
 from edge_agent.tiers import Tier
 from edge_agent.training import weights
 from edge_agent.training.datasets import Dataset, read_dataset
@@ -63,7 +64,7 @@ def found(
 
 def join(home: Home, grant_file: Path, recipe_file: Path, hub: str | None = None) -> dict[str, Any]:
     with home.read() as tx:
-        require_agent(tx)
+        as_relay, holdout = is_hub(tx), tx.fact("holdout")
         blocks = [block for block in tx.all(schema.blocks) if block.file and not block.retired]
     authority, grant = enrolment.read_grant(grant_file, home.identity)
     recipe = Recipe.from_file(recipe_file)
@@ -83,7 +84,13 @@ def join(home: Home, grant_file: Path, recipe_file: Path, hub: str | None = None
             raise BadInput(
                 f"block {block.id} does not suit this recipe; remove it first: {fault}"
             ) from None
-    return agent_enrol.join(home, authority, grant, recipe.stored, hub)
+    try:
+        if holdout:
+            learner.fit(Stock.held_out(home.paths.records, holdout))
+    except BadInput as fault:
+        raise BadInput(f"this hub's held-out set does not suit this recipe: {fault}") from None
+    take = relay_enrol.join if as_relay else agent_enrol.join
+    return take(home, authority, grant, recipe.stored, hub)
 
 
 def add_data(

@@ -37,8 +37,7 @@ class Field:
             cleanup.callback(step)
 
     def start(self, daemon):
-        daemon.start()
-        wait_for(lambda: daemon.check() or daemon.home.paths.ring(peek=True))
+        listening(daemon)
 
     def packets_from_agent(self):
         with self._lock:
@@ -49,6 +48,14 @@ class Field:
         while not done.is_set():
             select.select([self.radio.near, self.radio.far], [], [], 0.005)
             self.packets_from_agent()
+
+
+def listening(daemon):
+    """Starts a daemon, and returns its address."""
+    daemon.start()
+    wait_for(lambda: daemon.check() or daemon.home.paths.ring(peek=True))
+    with daemon.home.read() as tx:
+        return f"{LOOPBACK}:{tx.fact('port')}"
 
 
 def command(home, *words, status=0, **environment):
