@@ -53,6 +53,15 @@ def uncounted(tx: Transaction) -> Sequence[Any]:
     return tx.connection.execute(query.order_by(sql.func.max(updates.c.id))).all()
 
 
+def counted_since(tx: Transaction, version: int) -> Sequence[Any]:
+    """Each agent's most records and agents in an update that a later, standing version holds."""
+    most = (sql.func.max(updates.c[name]).label(name) for name in ("records", "agents"))
+    query = sql.select(updates.c.peer_id, *most)
+    query = query.join(versions, versions.c.number == updates.c.counted_in)
+    query = query.where(versions.c.number > version, ~versions.c.withdrawn)
+    return tx.connection.execute(query.group_by(updates.c.peer_id)).all()
+
+
 def scores(tx: Transaction) -> Sequence[Any]:
     """Each version's number and score, whether it was withdrawn, and whether it has classes."""
     by_class = versions.c.class_scores.is_not(None).label("by_class")

@@ -7,6 +7,8 @@ import pytest
 
 # Test processes share the cores, and torch spins on threads that it cannot get.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Flower reads these on import, and would otherwise call home.
+os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 
 
 @pytest.fixture

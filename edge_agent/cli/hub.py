@@ -11,6 +11,7 @@ from edge_agent.cli.shared import (
     changing,
     count,
     group,
+    home_of,
     in_worker,
     is_relay,
     looking,
@@ -169,3 +170,22 @@ def rollback(context: typer.Context, version: Annotated[int, number("VERSION")])
     """Publish an earlier version again, under a new number."""
     published = in_worker(context, "Rolling back", "roll_back", version=version)
     say(f"Published version {published}, with the weights of version {version}.")
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def flower(
+    context: typer.Context,
+    superlink: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="The federation's SuperLink.")
+    ],
+    insecure: Annotated[bool, typer.Option("--insecure", help="Without TLS.")] = False,
+    more: Annotated[
+        list[str] | None, typer.Argument(metavar="[OPTION]...", help="For flower-supernode.")
+    ] = None,
+) -> None:
+    """Take part in a Flower federation as one silo, until SIGTERM or Ctrl-C."""
+    from edge_agent.flower import supernode
+
+    supernode.run(
+        home_of(context), ["--superlink", superlink, *["--insecure"] * insecure, *(more or [])]
+    )

@@ -8,6 +8,7 @@ from statistics import fmean, median_low
 
 from edge_agent.hub import schedules
 from edge_agent.hub.intake import BUFFERED
+from edge_agent.node.home import is_relay
 from edge_agent.settings import Aggregation, Settings
 from scheduler.clock import Instant
 from scheduler.spans import without
@@ -110,7 +111,8 @@ def current(tx: Transaction, settings: Aggregation, now: Instant) -> Round:
     if not synchronous:
         missing = min(missing, settings.buffer - agents_in(updates))
     if missing <= 0:
-        return Round(updates, active, now.wall, "is full")
+        state = "is full, and waits for the uplink" if is_relay(tx) else "is full"
+        return Round(updates, active, now.wall, state)
 
     opened = now.wall - now.since(Instant(*updates[0].received))
     deadline = opened + settings.max_wait

@@ -27,7 +27,7 @@ class Jobs:
 
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._learner: Callable[[], RecipeLearner] = cache(lambda: _recipes().learner_of(home))
+        self._learner = late_learner(home)
 
     def _alone(self) -> AbstractContextManager[None]:
         self._home.paths.require_node()
@@ -99,6 +99,11 @@ class Jobs:
         from edge_agent.worker.check import check
 
         return check(self._home, self._learner())
+
+
+def late_learner(home: Home) -> "Callable[[], RecipeLearner]":
+    """Made once, and only if it is asked for."""
+    return cache(lambda: _recipes().learner_of(home))
 
 
 def _recipes() -> "ModuleType":

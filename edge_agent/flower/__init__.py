@@ -1,0 +1,1 @@
+"""A hub as one silo of a Flower federation. Only `client.py` needs the optional `flwr`."""
