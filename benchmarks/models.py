@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -96,23 +97,84 @@ def small_transformer() -> nn.Module:
     return _Transformer(128)
 
 
+def table_mlp() -> nn.Module:
+    """40 columns through two layers of 64: 7,434 parameters."""
+    return nn.Sequential(
+        nn.Linear(40, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, CLASSES)
+    )
+
+
+def signal_cnn() -> nn.Module:
+    """Three Conv1d layers on 2×256 samples: 9,962 parameters."""
+    return nn.Sequential(
+        nn.Conv1d(2, 16, 7, padding=3),
+        nn.ReLU(),
+        nn.MaxPool1d(2),
+        nn.Conv1d(16, 32, 5, padding=2),
+        nn.ReLU(),
+        nn.MaxPool1d(2),
+        nn.Conv1d(32, 64, 3, padding=1),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool1d(1),
+        nn.Flatten(),
+        nn.Linear(64, CLASSES),
+    )
+
+
+class _Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.first = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+        self.second = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
+        self.norms = nn.ModuleList(nn.GroupNorm(8, outputs) for _ in range(2))
+        self.shortcut = nn.Conv2d(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        change = self.norms[1](self.second(self.norms[0](self.first(x)).relu_()))
+        change += self.shortcut(x)
+        return change.relu_()
+
+
+class FrozenResNet(nn.Module):
+    """A frozen ResNet-10 of half the usual width on 3×64×64 images, under a linear head."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        stem = nn.Conv2d(3, 32, 7, 2, padding=3), nn.GroupNorm(8, 32), nn.ReLU(), nn.MaxPool2d(2)
+        blocks = (_Residual(*widths) for widths in pairwise((32, 32, 64, 128, 256)))
+        self.backbone = nn.Sequential(*stem, *blocks).requires_grad_(False)
+        self.head = nn.Linear(256, CLASSES)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.backbone(images).mean((2, 3)))
+
+
 @dataclass(frozen=True)
 class Workload:
+    """`steps` make a run of about a second. Only a `standard` model counts in the mean."""
+
     build: Callable[[], nn.Module]
     record_shape: tuple[int, ...]
+    steps: int
+    batch_size: int = 256
     tokens: bool = False
+    standard: bool = True
 
-    def batch(self, records: int) -> tuple[Tensor, Tensor]:
+    def records(self, count: int) -> tuple[Tensor, Tensor]:
         """Random inputs and labels."""
-        shape = (records, *self.record_shape)
+        shape = (count, *self.record_shape)
         inputs = torch.randint(VOCABULARY, shape) if self.tokens else torch.randn(shape)
-        return inputs, torch.randint(CLASSES, (records,))
+        return inputs, torch.randint(CLASSES, (count,))
 
 
 WORKLOADS = {
-    "linear": Workload(linear, (2048,)),
-    "mlp": Workload(mlp, (784,)),
-    "small-cnn": Workload(small_cnn, (1, 28, 28)),
-    "group-norm-cnn": Workload(group_norm_cnn, (3, 32, 32)),
-    "transformer": Workload(small_transformer, (TOKENS,), tokens=True),
+    "linear": Workload(linear, (2048,), 400),
+    "mlp": Workload(mlp, (784,), 80),
+    "small-cnn": Workload(small_cnn, (1, 28, 28), 50),
+    "group-norm-cnn": Workload(group_norm_cnn, (3, 32, 32), 4),
+    "transformer": Workload(small_transformer, (TOKENS,), 4, tokens=True),
+    "table-mlp": Workload(table_mlp, (40,), 800, batch_size=64, standard=False),
+    "signal-cnn": Workload(signal_cnn, (2, 256), 10, batch_size=1024, standard=False),
+    "frozen-resnet": Workload(FrozenResNet, (3, 64, 64), 12, standard=False),
 }

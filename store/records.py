@@ -4,11 +4,13 @@ A record file holds the records end to end, then each one's offset and the last 
 little-endian 64-bit numbers. Reads go to the file, so memory does not grow with its size.
 """
 
+import errno
+import mmap
 import os
 import struct
 from array import array
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, repeat
 from pathlib import Path
 
 from store.files import replacing
@@ -40,10 +42,23 @@ def read_records(path: Path, positions: Iterable[int]) -> list[bytes]:
 def read_equal_records(path: Path, positions: Sequence[int], into: memoryview) -> None:
     """Fill `into` from a file whose records are all one size, with one call a record."""
     size = len(into) // len(positions)
+    slots = [(into[start : start + size],) for start in range(0, len(into), size)]
     with path.open("rb", buffering=0) as file:
-        descriptor = file.fileno()
-        for start, position in zip(range(0, len(into), size), positions, strict=True):
-            os.preadv(descriptor, [into[start : start + size]], position * size)
+        offsets = [position * size for position in positions]
+        if sum(map(os.preadv, repeat(file.fileno()), slots, offsets)) < len(into):
+            raise _cut_short(path)
+
+
+def map_records(path: Path, size: int) -> mmap.mmap:
+    """The first `size` bytes. Whatever is read of them stays in memory while the map does."""
+    with path.open("rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size < size:
+            raise _cut_short(path)
+        return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
+
+
+def _cut_short(path: Path) -> OSError:
+    return OSError(errno.EIO, "the file has been cut short", str(path))
 
 
 def locate(tx: Transaction, hashes: Sequence[bytes]) -> dict[bytes, tuple[int, int]]:

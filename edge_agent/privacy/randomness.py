@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     import torch
 
 KEY_BYTES = 32
-_PAIRS_A_BLOCK = 1 << 14  # a block's intermediate arrays stay in the processor's cache
+_PAIRS_A_BLOCK = 1 << 16  # a block's intermediate arrays stay in the processor's cache
+_ZEROS = memoryview(bytes(8 * _PAIRS_A_BLOCK))
 
 
 class Randomness:
@@ -59,8 +60,8 @@ class Randomness:
         chosen = np.concatenate(parts)
         return chosen[: np.searchsorted(chosen, count)]
 
-    def normal(self, count: int) -> "torch.Tensor":
-        """`count` standard normal values as float32 on the CPU, by the Box–Muller transform.
+    def normal(self, count: int, deviation: float = 1.0) -> "torch.Tensor":
+        """`count` normal values around zero, as float32 on the CPU, by the Box–Muller transform.
 
         A radius takes 64 random bits, so the tails reach 9.4σ. With the 24 bits of a float32
         uniform they would end at 5.8σ, and a value beyond that would betray a record.
@@ -77,16 +78,20 @@ class Randomness:
             np.abs(radius, out=radius)
             radius += 0.5
             radius *= 2.0**-63
-            np.log(radius, out=radius)
+            # Unlike NumPy, torch shares the costly functions among the threads that it may use.
+            torch.from_numpy(radius).log_()
             radius *= -2
             np.sqrt(radius, out=radius)
+            radius *= deviation
             angle = self._words((size + 1) // 2).view(np.int32)[:size].astype(np.float32)
             angle *= math.pi * 2.0**-31
             block = values[2 * start : 2 * (start + size)].reshape(2, size)
-            np.cos(angle, out=block[0])
-            np.sin(angle, out=block[1])
+            angles = torch.from_numpy(angle)
+            torch.cos(angles, out=torch.from_numpy(block[0]))
+            torch.sin(angles, out=torch.from_numpy(block[1]))
             block *= radius
         return torch.from_numpy(values[:count])
 
     def _words(self, count: int) -> NDArray[np.uint64]:
-        return np.frombuffer(self._stream.update(bytes(8 * count)), dtype=np.uint64)
+        zeros = _ZEROS[: 8 * count] if count <= _PAIRS_A_BLOCK else bytes(8 * count)
+        return np.frombuffer(self._stream.update(zeros), dtype=np.uint64)

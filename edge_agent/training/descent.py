@@ -25,22 +25,24 @@ class PrivateDescent:
         base: Floats,
         progress: Floats,
     ) -> None:
-        self._parameters = list(weights.trainable(model).values())
         self._clipper = clipper
         self._sample = sample
         self._randomness = randomness
         self._run = run
-        device = self._parameters[0].device
-        self._base = torch.from_numpy(base).to(device)
-        self._change = torch.from_numpy(np.array(progress)).to(device)
+        parameters = list(weights.trainable(model).values())
+        start = torch.from_numpy(base).to(parameters[0].device)
+        self._change = torch.from_numpy(np.array(progress)).to(start.device)
+        shaped = (weights.shaped_like(parameters, flat) for flat in (start, self._change))
+        self._weights = list(zip((each.detach() for each in parameters), *shaped, strict=True))
 
     def step(self) -> None:
         run = self._run
-        weights.load_weights(self._parameters, self._base + self._change)
-        total = self._randomness.normal(len(self._change)).to(self._change.device)
-        total.mul_(run.noise_multiplier * run.clip_norm)
+        for weight, start, change in self._weights:
+            torch.add(start, change, out=weight)
+        noise = self._randomness.normal(self._change.numel(), run.noise_multiplier * run.clip_norm)
+        total = noise.to(self._change.device)
         for inputs, targets in self._sample():
-            total.add_(self._clipper.clipped_sum(inputs, targets, run.clip_norm))
+            self._clipper.add_clipped_sum(total, inputs, targets, run.clip_norm)
         # The divisor is the public expected size. The real size would give a record away.
         self._change.add_(total, alpha=-run.learning_rate / run.expected_batch)
         # FedProx, after the noise. Solved for the new weights, it is stable at any μ.

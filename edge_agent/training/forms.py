@@ -12,7 +12,9 @@ from typing import Any, Literal
 
 import cbor2
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from edge_agent.readers.records import decode_image
 from store import records
@@ -54,6 +56,21 @@ class Form:
         else:
             body = source.tobytes()
         return target.tobytes() + body
+
+    def mapped(self, path: Path, count: int) -> Tensor:
+        """An `array` block, as a row of bytes for each record."""
+        whole = records.map_records(path, count * self._row.itemsize)
+        return torch.frombuffer(whole, dtype=torch.uint8).view(count, -1)
+
+    def pick(self, mapped: Tensor, positions: NDArray[np.int64]) -> tuple[Any, NDArray[Any]]:
+        """As `read`, into torch's memory, whose alignment makes matrix products faster."""
+        cut = self._row["target"].itemsize
+        inputs = mapped[:, cut:].index_select(0, torch.from_numpy(positions)).numpy()
+        targets = mapped.numpy()[positions, :cut]
+        return (
+            inputs.view(self.input_dtype).reshape(-1, *self.input_shape),
+            targets.view(self.target_dtype).reshape(-1, *self.target_shape),
+        )
 
     def read(self, path: Path, positions: Sequence[int]) -> tuple[Any, NDArray[Any]]:
         """Inputs, as one array or a list of them, and targets."""

@@ -1,8 +1,6 @@
 """The recipe's model, on a node's own records."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,30 +21,11 @@ from edge_agent.training.descent import PrivateDescent
 from edge_agent.training.feeding import Batch, Feeder, evaluating
 from edge_agent.training.forms import Form
 from edge_agent.training.recipe import Recipe
+from edge_agent.training.sources import Source, joined, map_small
 from store.transaction import Row
 
 _SYNTHETIC_RECORDS = 4
 _SCORED_AT_ONCE = 128
-_VALUES_READ_AT_ONCE = 1 << 24
-
-
-@dataclass(frozen=True)
-class _Source:
-    stock: Stock
-    feeder: Feeder
-
-    def batches(self, positions: NDArray[np.int64]) -> Iterator[Batch]:
-        if self.stock.vacated:
-            positions = np.setdiff1d(positions, self.stock.vacated, assume_unique=True)
-        at_once = max(1, _VALUES_READ_AT_ONCE // int(np.prod(self.feeder.shape or ())))
-        for start in range(0, len(positions), at_once):
-            try:
-                found = self.feeder.form.read(
-                    self.stock.path, positions[start : start + at_once].tolist()
-                )
-            except FileNotFoundError:
-                return  # The operator has just removed the block.
-            yield self.feeder.batch(*found)
 
 
 class _Judged(NamedTuple):
@@ -85,9 +64,10 @@ class RecipeLearner:
         self, run: Row, rates: Sequence[tuple[Stock, float]], base: Floats, progress: Floats
     ) -> PrivateDescent:
         sources = [(self._source(stock), rate) for stock, rate in rates]
+        map_small(source for source, _ in sources)
 
         def sample() -> Iterator[Batch]:
-            return _joined(
+            return joined(
                 batch
                 for source, rate in sources
                 for batch in source.batches(
@@ -110,7 +90,7 @@ class RecipeLearner:
             if len(share)
             for batch in self._source(stock).batches(share - (end - stock.size))
         )
-        return self._score(values, _joined(batches))
+        return self._score(values, joined(batches))
 
     def downhill(
         self, values: Floats, stock: Stock, positions: NDArray[np.int64], clip_norm: float
@@ -175,8 +155,8 @@ class RecipeLearner:
             self._feeders[form] = Feeder.fit(self.recipe, self.model, form, *first)
         return self._feeders[form]
 
-    def _source(self, stock: Stock) -> _Source:
-        return _Source(stock, self.fit(stock))
+    def _source(self, stock: Stock) -> Source:
+        return Source(stock, self.fit(stock))
 
     @torch.no_grad()
     def _score(self, values: Floats, batches: Iterator[Batch]) -> Scores:
@@ -242,24 +222,3 @@ def _is_right(output: Tensor, targets: Tensor) -> Tensor:
     wanted = targets.argmax(1) if targets.shape == output.shape else targets
     predicted = output.argmax(1)
     return predicted == wanted.reshape(predicted.shape)
-
-
-def _joined(batches: Iterator[Batch]) -> Iterator[Batch]:
-    """Many small blocks' batches as few large ones, since each pass has a fixed cost."""
-    groups: dict[object, list[Batch]] = defaultdict(list)
-    held = 0
-    for inputs, targets in batches:
-        groups[inputs.shape[1:], inputs.dtype, targets.shape[1:], targets.dtype].append(
-            (inputs, targets)
-        )
-        held += inputs.numel()
-        if held >= _VALUES_READ_AT_ONCE // 2:
-            yield from map(_concatenated, groups.values())
-            groups, held = defaultdict(list), 0
-    yield from map(_concatenated, groups.values())
-
-
-def _concatenated(batches: list[Batch]) -> Batch:
-    if len(batches) == 1:
-        return batches[0]
-    return torch.cat([inputs for inputs, _ in batches]), torch.cat([each for _, each in batches])

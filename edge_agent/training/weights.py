@@ -1,5 +1,7 @@
 """Between a torch module and the layout, flat weights and frozen bytes that the rest works on."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -79,6 +81,11 @@ def load_frozen(model: nn.Module, layout: Layout, frozen: bytes) -> None:
 
 @torch.no_grad()
 def load_weights(parameters: list[nn.Parameter], weights: Tensor) -> None:
-    pieces = torch.split(weights, [parameter.numel() for parameter in parameters])
-    for parameter, values in zip(parameters, pieces, strict=True):
-        parameter.copy_(values.view(parameter.shape))
+    for parameter, values in zip(parameters, shaped_like(parameters, weights), strict=True):
+        parameter.copy_(values)
+
+
+def shaped_like(parameters: Sequence[Tensor], flat: Tensor) -> list[Tensor]:
+    """Each parameter's part of a flat tensor, as a view."""
+    pieces = flat.split_with_sizes([parameter.numel() for parameter in parameters])
+    return [piece.view(each.shape) for piece, each in zip(pieces, parameters, strict=True)]

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from edge_agent.errors import BadInput
 from edge_agent.training.clipping.gradients import Gradients, Whole
 from edge_agent.training.clipping.one_pass import RecordLoss, gradients_in_one_pass
 from edge_agent.training.clipping.state import Snapshot
+from edge_agent.training.weights import shaped_like
 
 log = logging.getLogger(__name__)
 
@@ -45,43 +47,48 @@ class Clipper:
         self._record_loss = record_loss
         self._copy_records = copy_records
         self._parameters = trainable(model)
-        self._sizes = [parameter.numel() for parameter in self._parameters]
         self._modes = [(module, module.training) for module in model.modules()]
+        self._snapshot = Snapshot(model)
         self._known_forms = {_form(*example)}
         self._warned = False
 
     def clipped_sum(self, inputs: Tensor, targets: Tensor, clip_norm: float) -> Tensor:
         """The flat float32 sum of the records' gradients, each at most `clip_norm` long."""
+        size = sum(parameter.numel() for parameter in self._parameters)
+        flat = self._parameters[0].new_zeros(size, dtype=torch.float32)
+        self.add_clipped_sum(flat, inputs, targets, clip_norm)
+        return flat
+
+    def add_clipped_sum(
+        self, flat: Tensor, inputs: Tensor, targets: Tensor, clip_norm: float
+    ) -> None:
+        """As `clipped_sum`, onto what `flat` holds, which saves a copy of the model's size."""
         if not 0 < clip_norm < math.inf:
             raise ValueError(f"the clipping norm must be positive and finite, not {clip_norm}")
-        if len(inputs) != len(targets):
-            raise ValueError(f"{len(inputs)} inputs do not match {len(targets)} targets")
-        device = self._parameters[0].device
-        flat = torch.zeros(sum(self._sizes), dtype=torch.float32, device=device)
-        if len(inputs) == 0:
-            return flat
-        parts = zip(flat.split_with_sizes(self._sizes), self._parameters, strict=True)
-        totals = [part.view(parameter.shape) for part, parameter in parts]
-
-        chunks = math.ceil(len(inputs) / (self.chunk_records or len(inputs)))
-        pairs = zip(inputs.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
+        count = inputs.shape[0]
+        if count != targets.shape[0]:
+            raise ValueError(f"{count} inputs do not match {len(targets)} targets")
+        if count == 0:
+            return
+        totals = shaped_like(self._parameters, flat)
+        pairs: Iterable[tuple[Tensor, Tensor]] = [(inputs, targets)]
+        if (chunks := math.ceil(count / (self.chunk_records or count))) > 1:
+            pairs = zip(inputs.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
         for module, training in self._modes:  # the caller may have evaluated in between
             if module.training != training:  # reading is much cheaper than Module.__setattr__
                 module.training = training
-        snapshot = Snapshot(self._model)
         if _form(inputs, targets) not in self._known_forms:
-            self._check_form(inputs, targets, snapshot)
+            self._check_form(inputs, targets)
         for chunk in pairs:
-            records, labels = (t.detach().to(device, copy=self._copy_records) for t in chunk)
-            gradients = self._try_one_pass(records, labels, snapshot)
+            records, labels = (t.detach().to(flat.device, copy=self._copy_records) for t in chunk)
+            gradients = self._try_one_pass(records, labels)
             if gradients is None:
-                self._add_one_at_a_time(*chunk, totals, clip_norm, snapshot)
+                self._add_one_at_a_time(*chunk, totals, clip_norm)
             else:
                 self._add_clipped(gradients, totals, clip_norm)
             del gradients  # the next chunk reuses this memory
-        return flat
 
-    def _check_form(self, inputs: Tensor, targets: Tensor, snapshot: Snapshot) -> None:
+    def _check_form(self, inputs: Tensor, targets: Tensor) -> None:
         """Fail on a shape or type that would drop every record, without looking at any."""
         device = self._parameters[0].device
         blank = (torch.zeros_like(t[:1], device=device) for t in (inputs, targets))
@@ -94,12 +101,10 @@ class Clipper:
                 "convert them in prepare()"
             ) from error
         finally:
-            snapshot.restore()
+            self._snapshot.restore()
         self._known_forms.add(_form(inputs, targets))
 
-    def _try_one_pass(
-        self, inputs: Tensor, targets: Tensor, snapshot: Snapshot
-    ) -> dict[int, Gradients] | None:
+    def _try_one_pass(self, inputs: Tensor, targets: Tensor) -> dict[int, Gradients] | None:
         if self.chunk_records is None:
             return None
         try:
@@ -110,15 +115,10 @@ class Clipper:
         except Exception:
             return None  # one bad record, such as a label out of range, fails its whole chunk
         finally:
-            snapshot.restore()
+            self._snapshot.restore()
 
     def _add_one_at_a_time(
-        self,
-        inputs: Tensor,
-        targets: Tensor,
-        totals: Sequence[Tensor],
-        clip_norm: float,
-        snapshot: Snapshot,
+        self, inputs: Tensor, targets: Tensor, totals: Sequence[Tensor], clip_norm: float
     ) -> None:
         # Here the model may take branches that no check has seen, and write to itself in them.
         weights = Snapshot(self._model, parameters=True)
@@ -134,7 +134,7 @@ class Clipper:
                 self._drop(1, f"the model raised {type(error).__name__}: {error}")
                 continue
             finally:
-                snapshot.restore()
+                self._snapshot.restore()
             gradients: dict[int, Gradients] = {
                 at: Whole(gradient.unsqueeze(0)) for at, gradient in found.items()
             }
@@ -149,16 +149,16 @@ class Clipper:
     ) -> None:
         if not gradients:
             return
-        squares = torch.stack([each.squared_norms() for each in gradients.values()]).sum(0)
-        finite = squares.isfinite()
-        if not finite.all():
+        squares = reduce(torch.add, [each.squared_norms() for each in gradients.values()])
+        if not math.isfinite(squares.max()):
+            finite = squares.isfinite()
             # Zero times NaN is NaN, so these records have to be taken out, not scaled.
             self._drop(int((~finite).sum()), "its gradient is not finite")
             if not finite.any():
                 return
             squares = squares[finite]
             gradients = {at: each.only(finite) for at, each in gradients.items()}
-        scales = (clip_norm / squares.sqrt_()).clamp_(max=1)
+        scales = squares.rsqrt_().mul_(clip_norm).clamp_(max=1)
         for at, each in gradients.items():
             each.add_to(totals[at], scales)
 

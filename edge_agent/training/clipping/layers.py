@@ -71,8 +71,10 @@ def convolution(
     )
     outputs = len(weight)
 
-    if tape.trains(weight) and not images.requires_grad and window.is_narrow(images.shape[1]):
-        # A first layer needs its patches anyway, and a matrix product of them is the faster way.
+    first = not images.requires_grad and window.is_narrow(images.shape[1])
+    if tape.trains(weight) and (first or max(window.stride) > 1):
+        # The patches are needed anyway. For these layers a matrix product of them is also faster
+        # than oneDNN, which must compile its kernels anew for each size of batch.
         patches = window.patches(images)
         flat = functional.linear(patches.flatten(0, 2), kernels.movedim(1, -1).flatten(1), offsets)
         _watch_linear(tape, flat, patches, weight, bias)
@@ -136,13 +138,32 @@ def attention(
     if dropout_p or query.dim() != 4 or not query.shape[:1] == key.shape[:-3] == value.shape[:-3]:
         return None
     if attn_mask is not None:
-        masks = tape.unwrap(tape.own_copy(attn_mask)[(None,) * (4 - attn_mask.dim())])
+        masks = tape.unwrap(attn_mask)[(slice(None), *[None] * (4 - attn_mask.dim()))]
         attn_mask = masks.expand(-1, len(query), -1, -1, -1).flatten(0, 1)
     queries, keys, values = (tape.unwrap(each).flatten(0, 1) for each in (query, key, value))
     output = functional.scaled_dot_product_attention(
         queries, keys, values, attn_mask, 0.0, *args, **options
     )
     return tape.wrap(torch.unflatten(output, 0, (tape.records, -1)))
+
+
+def mean(
+    tape: Tape, input: Tensor, dim: Sizes | None = None, keepdim: bool = False, **options: Any
+) -> Tensor | None:
+    """As a sum, whose gradient is a broadcast. A mean's is written out with channels first, and
+    every layer before it then mixes two memory layouts."""
+    if options or not dim or input.dtype != torch.float32 or 0 in (input.dim(), input.numel()):
+        return None
+    stacked = tape.unwrap(input)
+    dims = [each + 1 if each >= 0 else each for each in ([dim] if isinstance(dim, int) else dim)]
+    total = stacked.sum(dims, keepdim)
+    return tape.wrap(total / (stacked.numel() / total.numel()))
+
+
+def global_pool(tape: Tape, input: Tensor, output_size: Sizes, *, dims: int) -> Tensor | None:
+    if output_size not in (1, (1,) * dims):
+        return None
+    return mean(tape, input, tuple(range(-dims, 0)), keepdim=True)
 
 
 def cross_entropy(

@@ -6,6 +6,7 @@ of steering the others. So independence does not rest on what a check happened t
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,10 @@ _RULES: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
     functional.conv2d: layers.convolution,
     functional.embedding: layers.embedding,
     functional.scaled_dot_product_attention: layers.attention,
+    torch.mean: layers.mean,
+    Tensor.mean: layers.mean,
+    functional.adaptive_avg_pool1d: partial(layers.global_pool, dims=1),
+    functional.adaptive_avg_pool2d: partial(layers.global_pool, dims=2),
     functional.cross_entropy: layers.cross_entropy,
     functional.layer_norm: norms.layer_norm,
     functional.group_norm: norms.group_norm,
@@ -41,13 +46,17 @@ def gradients_in_one_pass(
     record_loss: RecordLoss, parameters: Sequence[Tensor], inputs: Tensor, targets: Tensor
 ) -> dict[int, Gradients]:
     records, labels = inputs.unsqueeze(1), targets.unsqueeze(1)
-    with Tape(parameters, len(inputs)) as tape, warnings.catch_warnings():
-        # vmap loops over an operation that it cannot batch, which is still exact.
-        warnings.filterwarnings("ignore", message="There is a performance drop")
-        with _ApplyRules(tape):
-            losses = record_loss(tape.wrap(records), tape.wrap(labels))
-        losses = tape.unwrap(losses)
-    return tape.gradients(losses)
+    tape = Tape(parameters, inputs.shape[0])
+    try:
+        with tape, warnings.catch_warnings():
+            # vmap loops over an operation that it cannot batch, which is still exact.
+            warnings.filterwarnings("ignore", message="There is a performance drop")
+            with _ApplyRules(tape):
+                losses = record_loss(tape.wrap(records), tape.wrap(labels))
+            losses = tape.unwrap(losses)
+        return tape.gradients(losses)
+    finally:
+        tape.forget()
 
 
 class _ApplyRules(TorchFunctionMode):
@@ -66,7 +75,7 @@ class _ApplyRules(TorchFunctionMode):
         kwargs = kwargs or {}
         rule = _RULES.get(func)
         if rule is not None and not self._tape.inside_other_transform():
-            output = rule(self._tape, *args, **kwargs)
+            output = self._tape.outside(rule, *args, **kwargs)
             if output is not None:
                 return output
         elif func is functional.multi_head_attention_forward and _look_inside is not None:

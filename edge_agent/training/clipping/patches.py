@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +27,10 @@ class Window:
 
     def patches(self, images: Tensor) -> Tensor:
         """`[images, rows, columns, patch]`, where a patch has its channels last."""
+        patches: Tensor = _Patches.apply(images, self)  # type: ignore[no-untyped-call]
+        return patches
+
+    def cut(self, images: Tensor) -> Tensor:
         pixels = images.movedim(1, -1)
         if any(self.padding):
             rows, columns = self.padding
@@ -34,12 +40,41 @@ class Window:
         places = _places(self, pixels.shape[1:], pixels.device)
         return pixels.flatten(1).index_select(1, places.flatten()).view(-1, *places.shape)
 
+    def fold(self, patches: Tensor, shape: torch.Size) -> Tensor:
+        """Images of `shape`, with each patch added onto the place that it was cut from."""
+        count, channels, height, width = shape
+        rows, columns = self.padding
+        pixels = patches.new_zeros(count, height + 2 * rows, width + 2 * columns, channels)
+        places = self.slide(pixels)
+        patches = patches.reshape(places.shape)
+        # Parts of the window no larger than its stride never overlap, so each is one addition.
+        down, across = (
+            s if gap == 1 else 1 for s, gap in zip(self.stride, self.dilation, strict=True)
+        )
+        for top, left in product(range(0, self.size[0], down), range(0, self.size[1], across)):
+            part = ..., slice(top, top + down), slice(left, left + across), slice(None)
+            places[part].add_(patches[part])
+        return pixels[:, rows : rows + height, columns : columns + width].movedim(-1, 1)
+
     def slide(self, pixels: Tensor) -> Tensor:
         """A view of padded pixels as `[images, rows, columns, *size, channels]`."""
         for dim in (0, 1):
             span = self.dilation[dim] * (self.size[dim] - 1) + 1
             pixels = pixels.unfold(dim + 1, span, self.stride[dim])[..., :: self.dilation[dim]]
         return pixels.movedim(3, -1)
+
+
+class _Patches(torch.autograd.Function):
+    """Autograd's own way back through `unfold` is many times slower than `fold`."""
+
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, window: Window) -> Tensor:
+        ctx.window, ctx.shape = window, images.shape
+        return window.cut(images)
+
+    @staticmethod
+    def backward(ctx: Any, backprops: Tensor) -> tuple[Tensor, None]:
+        return ctx.window.fold(backprops, ctx.shape), None
 
 
 @lru_cache(maxsize=32)

@@ -50,6 +50,17 @@ class Tape:
     def __exit__(self, *error: object) -> None:
         _functorch._vmap_decrement_nesting()
 
+    def outside(self, rule: Callable[..., Tensor | None], *args: Any, **kwargs: Any) -> Any:
+        """Call a rule with vmap set aside, which taxes even the operations that it leaves alone.
+
+        So a rule may ask a tensor of the model's for its shape, but must `unwrap` it to compute.
+        """
+        layer = _functorch.pop_dynamic_layer_stack()
+        try:
+            return rule(self, *args, **kwargs)
+        finally:
+            _functorch.push_dynamic_layer_stack(layer)
+
     def inside_other_transform(self) -> bool:
         return _functorch.current_level() != self._level
 
@@ -95,6 +106,10 @@ class Tape:
         wanted = [(self._positions[id(p)], formula) for p, formula in formulas if self.trains(p)]
         if wanted and output.requires_grad:
             self._watched.append((get_gradient_edge(output), wanted))
+
+    def forget(self) -> None:
+        """Formulas refer back to the tape, and that cycle would keep a chunk's memory for long."""
+        self._watched.clear()
 
     def gradients(self, losses: Tensor) -> dict[int, Gradients]:
         """The gradients of the parameters that were used, by their position."""

@@ -27,7 +27,7 @@ def test_a_key_of_the_wrong_length_is_refused(key):
         Randomness(key)
 
 
-@pytest.mark.parametrize("count", [0, 1, 2, 7, 32_769, 100_003])
+@pytest.mark.parametrize("count", [0, 1, 2, 7, 131_073, 300_003])
 def test_normal_gives_as_many_float32_values_as_asked(count):
     values = Randomness(KEY).normal(count)
     assert values.shape == (count,)

@@ -1,10 +1,14 @@
 """Both paths give the clipped sum of the definition, and no record moves it by more than C."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
 
 from edge_agent.training.clipping import choose_clipper, gradients
+from edge_agent.training.clipping.tape import Tape
 from tests.edge_agent.training.clipping import zoo
 from tests.edge_agent.training.clipping.zoo import Case, Net, reference, relative_error
 
@@ -187,6 +191,19 @@ def test_chunks_new_weights_and_the_callers_modes_do_not_disturb_the_sum(name):
     with torch.no_grad():
         assert relative_error(clipper.clipped_sum(inputs, targets, 1.0), expected) < 1e-4
     assert all(map(torch.equal, model.buffers(), buffers))
+
+
+@pytest.mark.parametrize("name", ["transformer", "cnn", "strided, later", "embedding"])
+def test_a_chunk_is_freed_without_the_garbage_collector(name, monkeypatch):
+    _, clipper = CASES[name].prepare()
+    tapes, enter = [], Tape.__enter__
+    monkeypatch.setattr(Tape, "__enter__", lambda t: (tapes.append(weakref.ref(t)), enter(t))[1])
+    gc.disable()
+    try:
+        clipper.clipped_sum(*CASES[name].batch(3), 1.0)
+        assert [tape() for tape in tapes] == [None]
+    finally:
+        gc.enable()
 
 
 def test_larger_records_get_smaller_chunks():
