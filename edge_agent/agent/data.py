@@ -9,7 +9,7 @@ from edge_agent.node.home import Home, require_agent
 from edge_agent.node.locks import locked
 from edge_agent.privacy import admission
 from edge_agent.tiers import Tier
-from store import records, schema
+from store import features, records, schema
 from store.files import sync_folder
 
 
@@ -101,12 +101,13 @@ def _try_adding(
 
 
 def _erase_unclaimed_files(home: Home) -> None:
-    """Those of removed and emptied blocks, and whatever a crash left half added."""
+    """Removed and emptied blocks, their features, and whatever a crash left half added."""
     with home.write() as tx:
         tx.update(schema.blocks, {"records": 0}, file=None, vacated=[])
         claimed = {block.file for block in tx.all(schema.blocks)}
     for path in home.paths.records.iterdir():
-        if path.name not in claimed:
-            path.unlink()
+        if path.name not in claimed and path.suffix != features.SUFFIX:
+            path.unlink(missing_ok=True)
+    features.erase_orphans(home.paths.records)
     if home.durable:
         sync_folder(home.paths.records)

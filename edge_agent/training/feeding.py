@@ -17,6 +17,7 @@ from edge_agent.training.recipe import Recipe
 
 Batch = tuple[Tensor, Tensor]
 
+SYNTHETIC_RECORDS = 4
 _LARGE_INPUT = 30
 _LUMINANCE = (0.299, 0.587, 0.114)
 
@@ -33,6 +34,7 @@ class Feeder:
     whole_targets: bool
     channels: int
     shape: tuple[int, ...] | None = None
+    stored_as: tuple[tuple[int, ...], str] = (), "<f4"
 
     @classmethod
     def fit(
@@ -56,14 +58,18 @@ class Feeder:
         raise min(faults, key=lambda each: each[:2])[2]
 
     def batch(self, inputs: Any, targets: NDArray[Any]) -> Batch:
-        """A record that cannot be prepared is left out, so that it cannot stop a run."""
+        prepared, kept = self.inputs(inputs)
+        return prepared, self.targets(targets[kept])
+
+    def inputs(self, inputs: Any) -> tuple[Tensor, slice | list[int]]:
+        """And which are kept: one that cannot be prepared is left out, so it cannot stop a run."""
         if self.form.encoding == "array" and self.recipe.prepare is None:
-            return self._cast(torch.from_numpy(inputs)), self.targets(targets)
+            return self._cast(torch.from_numpy(inputs)), slice(None)
         if self.form.encoding == "array" and self.recipe.prepare is not None:
             # vmap keeps records apart as a loop does, at a fraction of the cost, where it can.
             with suppress(Exception):
                 batched = torch.vmap(self.recipe.prepare, randomness="different")
-                return self._cast(batched(torch.tensor(inputs))), self.targets(targets)
+                return self._cast(batched(torch.tensor(inputs))), slice(None)
         prepared = {}
         for index, values in enumerate(inputs):
             try:
@@ -74,7 +80,7 @@ class Feeder:
         stacked = (
             torch.stack([prepared[i] for i in kept]) if kept else torch.empty(0, *self.shape or ())
         )
-        return self._cast(stacked), self.targets(targets[kept])
+        return self._cast(stacked), kept
 
     def prepared(self, values: NDArray[Any]) -> Tensor:
         record = torch.from_numpy(np.asarray(values))
@@ -118,6 +124,13 @@ class Feeder:
         targets = targets.round().long() if self.whole_targets else targets.to(self.float_type)
         return self._cast(inputs), targets.to(self.device)
 
+    def made_up(self) -> NDArray[Any]:
+        """As `synthetic`, but one input, and as `prepare` would be given it."""
+        shape, dtype = self.stored_as
+        are_pixels = np.dtype(dtype) == np.uint8 and not self.whole_inputs
+        values = np.random.default_rng(0).random(shape) * (256 if are_pixels else 2)
+        return np.asarray(values).astype(dtype)
+
     def _cast(self, inputs: Tensor) -> Tensor:
         return inputs.to(self.device, torch.int64 if self.whole_inputs else self.float_type)
 
@@ -143,7 +156,9 @@ class Feeder:
             torch.autograd.grad(
                 losses.sum(), [p for p in model.parameters() if p.requires_grad], allow_unused=True
             )
-        return replace(self, shape=tuple(record.shape))
+        return replace(
+            self, shape=tuple(record.shape), stored_as=(inputs[0].shape, inputs[0].dtype.str)
+        )
 
     def _check_classes(self, output: Any) -> None:
         classes = self.recipe.classes

@@ -1,7 +1,8 @@
 """The recipe's model, on a node's own records."""
 
+import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,13 +19,15 @@ from edge_agent.training import weights
 from edge_agent.training.clipping import Clipper, choose_clipper
 from edge_agent.training.datasets import Dataset
 from edge_agent.training.descent import PrivateDescent
-from edge_agent.training.feeding import Batch, Feeder, evaluating
+from edge_agent.training.feeding import SYNTHETIC_RECORDS, Batch, Feeder, evaluating
 from edge_agent.training.forms import Form
 from edge_agent.training.recipe import Recipe
-from edge_agent.training.sources import Source, joined, map_small
+from edge_agent.training.routes import Route, Router
+from edge_agent.training.sources import joined, map_small
 from store.transaction import Row
 
-_SYNTHETIC_RECORDS = 4
+# Features are computed ahead of need if this many runs would sample the average record once.
+_RUNS_AHEAD = 20
 _SCORED_AT_ONCE = 128
 
 
@@ -49,34 +52,38 @@ class RecipeLearner:
         weights.require_same(self.model, layout)
         weights.load_frozen(self.model, layout, frozen)
         self.model.to("cuda" if torch.cuda.is_available() else "cpu")
+        self._router = Router(recipe, self.model, layout)
 
-    def examine(self, stocks: Sequence[Stock]) -> Clipper:
+    def examine(self, stocks: Sequence[Stock]) -> tuple[Route, Clipper]:
         """Raises BadInput unless the model can be trained privately on these records."""
         feeders = list(map(self.fit, stocks))
         if self._clipper is None:
             self._clipper = self.clipper_for(feeders[0])
-        return self._clipper
+        route = self._router.route(stocks, feeders)
+        return route, route.split.clipper if route.split else self._clipper
 
     def clipper_for(self, feeder: Feeder) -> Clipper:
-        return choose_clipper(self.model, self.recipe.loss, *feeder.synthetic(_SYNTHETIC_RECORDS))
+        return choose_clipper(self.model, self.recipe.loss, *feeder.synthetic(SYNTHETIC_RECORDS))
 
     def descend(
         self, run: Row, rates: Sequence[tuple[Stock, float]], base: Floats, progress: Floats
     ) -> PrivateDescent:
-        sources = [(self._source(stock), rate) for stock, rate in rates]
-        map_small(source for source, _ in sources)
+        route, clipper = self.examine([stock for stock, _ in rates])
+        sources = [(source, rate) for source, (_, rate) in zip(route.sources, rates, strict=True)]
+        if route.split is None:
+            map_small(route.sources)
+        steps_left = max(1, run.steps - run.steps_done)
 
-        def sample() -> Iterator[Batch]:
-            return joined(
-                batch
-                for source, rate in sources
-                for batch in source.batches(
-                    self._randomness.poisson_sample(source.stock.size, rate)
-                )
-            )
+        def batches() -> Iterator[Batch]:
+            for source, rate in sources:
+                if rate * run.steps * _RUNS_AHEAD >= 1:
+                    # A share with each step, so that the run can still pause and save its progress.
+                    source.fill(math.ceil(source.stock.size / steps_left))
+                yield from source.batches(self._randomness.poisson_sample(source.stock.size, rate))
 
-        clipper = self.examine([stock for stock, _ in rates])
-        return PrivateDescent(self.model, clipper, sample, self._randomness, run, base, progress)
+        return PrivateDescent(
+            self.model, clipper, lambda: joined(batches()), self._randomness, run, base, progress
+        )
 
     def score(self, values: Floats, stocks: Sequence[Stock], most: int) -> Scores:
         """On about `most` records, evenly spread and the same for every model."""
@@ -84,20 +91,20 @@ class RecipeLearner:
         chosen = np.unique(np.linspace(0, total - 1, min(most, total)).astype(np.int64))
         ends = np.cumsum([stock.size for stock in stocks])
         shares = np.split(chosen, np.searchsorted(chosen, ends[:-1])) if stocks else []
+        route = self._router.route(stocks, list(map(self.fit, stocks)))
         batches = (
             batch
-            for stock, share, end in zip(stocks, shares, ends, strict=True)
-            if len(share)
-            for batch in self._source(stock).batches(share - (end - stock.size))
+            for source, share, end in zip(route.sources, shares, ends, strict=True)
+            for batch in source.batches(share - (end - source.stock.size))
         )
-        return self._score(values, joined(batches))
+        return self._score(route.module, values, joined(batches))
 
     def downhill(
         self, values: Floats, stock: Stock, positions: NDArray[np.int64], clip_norm: float
     ) -> Floats:
-        clipper, total = self.examine([stock]), torch.zeros(len(values))
+        (route, clipper), total = self.examine([stock]), torch.zeros(len(values))
         weights.load_weights(list(weights.trainable(self.model).values()), torch.from_numpy(values))
-        for inputs, targets in self._source(stock).batches(positions):
+        for inputs, targets in route.sources[0].batches(np.sort(positions)):
             total -= clipper.clipped_sum(inputs, targets, clip_norm).cpu()
         step: Floats = total.div_(len(positions)).numpy()
         return step
@@ -106,9 +113,8 @@ class RecipeLearner:
         feeder = self.admit(dataset)
         starts = range(0, len(dataset), _SCORED_AT_ONCE)
         spans = (range(start, min(len(dataset), start + _SCORED_AT_ONCE)) for start in starts)
-        return self._score(
-            values, (feeder.batch(dataset.inputs(span), dataset.targets[span]) for span in spans)
-        )
+        batches = (feeder.batch(dataset.inputs(span), dataset.targets[span]) for span in spans)
+        return self._score(self.model, values, batches)
 
     def admit(self, dataset: Dataset) -> Feeder:
         """Raises BadInput, naming the record, unless the model can take every one."""
@@ -155,19 +161,16 @@ class RecipeLearner:
             self._feeders[form] = Feeder.fit(self.recipe, self.model, form, *first)
         return self._feeders[form]
 
-    def _source(self, stock: Stock) -> Source:
-        return Source(stock, self.fit(stock))
-
     @torch.no_grad()
-    def _score(self, values: Floats, batches: Iterator[Batch]) -> Scores:
+    def _score(self, module: nn.Module, values: Floats, batches: Iterator[Batch]) -> Scores:
         parameters = list(weights.trainable(self.model).values())
         weights.load_weights(parameters, torch.from_numpy(values))
         finite = all(bool(each.isfinite().all()) for each in parameters)
         found: list[_Judged] = []
-        with self.recipe.blamed("failed to score a model"), evaluating(self.model):
+        with self.recipe.blamed("failed to score a model"), evaluating(module):
             for inputs, targets in batches:
                 pieces = (torch.split(each, _SCORED_AT_ONCE) for each in (inputs, targets))
-                found += map(self._judge, *pieces)
+                found += map(partial(self._judge, module), *pieces) if len(inputs) else []
         nothing = torch.empty(0)
         losses, scores, labels, doubts = _gathered(found or [_Judged(*[nothing] * 4)])
         if not len(labels) == len(losses) > 0:
@@ -175,8 +178,8 @@ class RecipeLearner:
         classes = labels.long().numpy(), doubts.numpy()
         return Scores(self.measure, scores.numpy(), losses.numpy(), finite, *classes)
 
-    def _judge(self, inputs: Tensor, targets: Tensor) -> _Judged:
-        output: Any = self.model(inputs)
+    def _judge(self, module: nn.Module, inputs: Tensor, targets: Tensor) -> _Judged:
+        output: Any = module(inputs)
         losses = self.recipe.loss(output, targets)
         scores = (
             torch.as_tensor(self.recipe.metric(output, targets)) if self.recipe.metric else None
@@ -186,7 +189,7 @@ class RecipeLearner:
             losses.numel() != count or (scores is not None and scores.numel() != count)
         ):
             # Not one value a record: a mean, or a broadcast across the batch.
-            return _gathered([self._judge(inputs[[n]], targets[[n]]) for n in range(count)])
+            return _gathered([self._judge(module, inputs[[n]], targets[[n]]) for n in range(count)])
         losses = losses.reshape(count, -1).sum(1)
         if scores is None and self.measure == "accuracy":
             scores = _is_right(output, targets)

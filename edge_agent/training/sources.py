@@ -32,6 +32,9 @@ class Source:
             for some in self._portions(positions, math.prod(self.feeder.shape or ())):
                 yield self.feeder.batch(*self._read(some))
 
+    def fill(self, count: int) -> None:
+        """Work ahead on `count` more records, where that would save later runs time."""
+
     def _portions(self, positions: Positions, values_each: int) -> Iterator[Positions]:
         if len(self._vacated):
             positions = np.setdiff1d(positions, self._vacated, assume_unique=True)

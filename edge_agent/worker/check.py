@@ -53,7 +53,7 @@ def _training(home: Home, learner: RecipeLearner, figures: dict[str, Any]) -> It
         yield "recipe", False, f"It cannot be tried without records; {advice}."
         return
     try:
-        clipper = learner.examine(stocks)
+        route, clipper = learner.examine(stocks)
     except BadInput as fault:
         yield "recipe", False, f"It is not safe for private training: {fault}."
         return
@@ -63,6 +63,9 @@ def _training(home: Home, learner: RecipeLearner, figures: dict[str, Any]) -> It
         True,
         f"Safe for private training: {parameters:,} parameters, {clipper.name}{slow}.",
     )
+    if route.split:
+        size = format_size(route.split.synthetic[0][0].nbytes)
+        yield "features", True, f"Frozen features are computed once and kept, {size} a record."
 
     feeder, first = learner.fit(stocks[0]), range(min(stocks[0].size, SAMPLED_FOR_ADVICE))
     if scaling := feeder.scaling_advice(*feeder.form.read(stocks[0].path, first)):
@@ -71,6 +74,8 @@ def _training(home: Home, learner: RecipeLearner, figures: dict[str, Any]) -> It
     batch = settings.training.batch_size
     batch = batch if hub else min(batch, sum(stock.size for stock in stocks))
     inputs, targets = feeder.synthetic(min(batch, _RECORDS_TIMED))
+    if route.split:
+        inputs = route.split.backbone(inputs)
     for _ in range(2):  # The first pass warms up.
         began = home.clock().uptime
         clipper.clipped_sum(inputs, targets, 1.0).cpu()
@@ -79,6 +84,7 @@ def _training(home: Home, learner: RecipeLearner, figures: dict[str, Any]) -> It
     step = (clipped - began) * batch / len(inputs) + home.clock().uptime - clipped
     figures["run_seconds"] = measured or step * settings.training.steps
     basis = "as measured" if measured else "not counting start-up and reading"
+    basis += ", once the features are kept" * bool(route.split and not measured)
     yield "run", True, f"A run takes about {format_duration(figures['run_seconds'])}, {basis}."
 
 

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 ONE_PASS = "one pass"
 ONE_AT_A_TIME = "one record at a time"
 
-_OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
+OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
 
 
 class Clipper:
@@ -110,7 +110,7 @@ class Clipper:
         try:
             with torch.enable_grad():
                 return gradients_in_one_pass(self._record_loss, self._parameters, inputs, targets)
-        except _OUT_OF_MEMORY:
+        except OUT_OF_MEMORY:
             raise
         except Exception:
             return None  # one bad record, such as a label out of range, fails its whole chunk
@@ -127,7 +127,7 @@ class Clipper:
             record, target = (t.detach().unsqueeze(0).to(device, copy=True) for t in pair)
             try:
                 found = gradient_of_record(self._record_loss, self._parameters, record, target)
-            except _OUT_OF_MEMORY:
+            except OUT_OF_MEMORY:
                 raise
             except Exception as error:
                 # Failing the run would tell the hub that such a record exists.

@@ -53,7 +53,10 @@ def group_norm(
     stacked = tape.unwrap(input)
     images = stacked.flatten(0, 1)
     count, channels = images.shape[:2]
-    if images.device.type != "cpu" or not images.is_contiguous(memory_format=torch.channels_last):
+    if images.device.type == "cpu" and images.is_contiguous(memory_format=torch.channels_last):
+        # One image can pass that test with strides that the kernel reads otherwise.
+        images = images.to(memory_format=torch.channels_last)
+    else:
         images = images.contiguous()  # the kernel below takes no other layouts
     sizes = count, channels, images.shape[2:].numel(), num_groups
     output, mean, inverse_std = torch.native_group_norm(

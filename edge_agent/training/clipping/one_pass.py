@@ -45,18 +45,27 @@ _look_inside = getattr(torch.overrides, "redispatch_function", None)
 def gradients_in_one_pass(
     record_loss: RecordLoss, parameters: Sequence[Tensor], inputs: Tensor, targets: Tensor
 ) -> dict[int, Gradients]:
-    records, labels = inputs.unsqueeze(1), targets.unsqueeze(1)
     tape = Tape(parameters, inputs.shape[0])
     try:
-        with tape, warnings.catch_warnings():
-            # vmap loops over an operation that it cannot batch, which is still exact.
-            warnings.filterwarnings("ignore", message="There is a performance drop")
-            with _ApplyRules(tape):
-                losses = record_loss(tape.wrap(records), tape.wrap(labels))
-            losses = tape.unwrap(losses)
+        (losses,) = _run(tape, lambda *record: [record_loss(*record)], inputs, targets)
         return tape.gradients(losses)
     finally:
         tape.forget()
+
+
+def apart(function: Callable[[Tensor], Sequence[Tensor]], inputs: Tensor) -> list[Tensor]:
+    """The results of `function` for each record as a batch of one, stacked."""
+    return _run(Tape([], inputs.shape[0]), function, inputs)
+
+
+def _run(tape: Tape, function: Callable[..., Sequence[Tensor]], *chunk: Tensor) -> list[Tensor]:
+    records = [each.unsqueeze(1) for each in chunk]
+    with tape, warnings.catch_warnings():
+        # vmap loops over an operation that it cannot batch, which is still exact.
+        warnings.filterwarnings("ignore", message="There is a performance drop")
+        with _ApplyRules(tape):
+            results = function(*map(tape.wrap, records))
+        return list(map(tape.unwrap, results))
 
 
 class _ApplyRules(TorchFunctionMode):

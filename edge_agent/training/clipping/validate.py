@@ -4,10 +4,13 @@ Both paths show the model one record at a time, which is private for any model. 
 relies on the rest of its batch would then quietly learn something else than its author meant.
 """
 
+import pickle
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
@@ -70,7 +73,7 @@ def validate(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> R
                 "argmax() or no_grad() in the model and the loss"
             )
 
-        record_loss = _for_one_record(model, loss, output)
+        record_loss = for_one_record(model, loss, output)
         with _blame("the model or loss fails on a batch of one record", "name squeeze()'s dim"):
             gradient_of_record(record_loss, parameters, inputs[:1].clone(), targets[:1].clone())
         with torch.no_grad(), _blame("the model or loss fails on synthetic records", "check it"):
@@ -82,7 +85,7 @@ def validate(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) -> R
         snapshot.restore()
 
 
-def _for_one_record(model: nn.Module, loss: Loss, batch_output: object) -> RecordLoss:
+def for_one_record(model: nn.Module, loss: Loss, batch_output: object) -> RecordLoss:
     dims = batch_output.dim() if isinstance(batch_output, Tensor) else 0
 
     def record_loss(record: Tensor, target: Tensor) -> Tensor:
@@ -163,6 +166,11 @@ def draws_randomness(work: Callable[[], object], device: torch.device) -> bool:
     before = state()
     work()
     return not torch.equal(before, state())
+
+
+def python_random_state() -> bytes:
+    """That of the generators which a recipe may use besides torch's."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 @contextmanager

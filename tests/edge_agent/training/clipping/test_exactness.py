@@ -36,6 +36,13 @@ def test_the_sum_equals_autograd_one_record_at_a_time(name):
     assert clipper.dropped == 0
 
 
+@pytest.mark.parametrize("name", zoo.ONE_PASS)
+def test_a_chunk_of_one_record_stays_on_the_fast_path(name, monkeypatch):
+    _, clipper = CASES[name].prepare()
+    monkeypatch.delattr(type(clipper), "_add_one_at_a_time")
+    assert clipper.clipped_sum(*CASES[name].batch(1), 1e-3).norm() == pytest.approx(1e-3, rel=0.02)
+
+
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.tokens])
 def test_no_record_moves_the_sum_by_more_than_the_clipping_norm(name):
     case = CASES[name]
