@@ -47,9 +47,9 @@ class LightAgent(Node):
         self.members[self.hub.node_id] = self.hub
 
     def announce(self):
-        """A daily window that opens in some hours."""
+        """A daily window that opens soon enough for a round to wait for it."""
         self._schedules += 1
-        daily = Period(time.time() // 60 * 60 + 2 * HOUR + self.number * 60, 1200, DAY)
+        daily = Period(time.time() // 60 * 60 + 2 * HOUR + self.number % 300 * 60, 1200, DAY)
         self._post(Schedule(self._schedules, [Opening(daily, 9600, None, None, None)], []))
 
     def contribute(self):
