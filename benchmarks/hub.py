@@ -190,11 +190,10 @@ def each_behind(trial: Trial, rate_bps: float) -> None:
         trial.enrol([agent])
         agent.join()
         agent.contribute()
+        role, update = role_of(trial.home), agent.outbox.popitem()[1]
         with trial.home.write() as tx:
             peer = tx.get(schema.peers, node_id=agent.id)
-            mail.take_in(
-                trial.home, tx, role_of(trial.home), peer, agent.outbox.popitem()[1], "courier"
-            )
+            mail.take_in(trial.home, tx, role, peer, update, "courier")
         trial.command("hub", "aggregate")
     trial.enrol([trial.caller])
     trial.caller.join()
