@@ -13,7 +13,8 @@ IP_UDP_HEADER_BYTES = 28
 MIN_DATAGRAM_BYTES = 128
 MAX_DATAGRAM_BYTES = 65_000
 USUAL_DATAGRAM_BYTES = 1232  # crosses any IPv6 path, and most tunnels, unfragmented
-_LONGEST_DATAGRAM_SECONDS = 2.0
+_SHORT_DATAGRAM_SECONDS = 2.0
+_LONGEST_DATAGRAM_SECONDS = 4.2  # the usual size, at 2.4 kbit/s
 _SHORTEST_CHOSEN_BYTES = 200  # below this, headers take most of the air
 
 
@@ -101,10 +102,16 @@ class Post(Protocol):
 
 
 def choose_datagram_bytes(
-    rate_bps: float, window_seconds: float = math.inf, byte_allowance: int | None = None
+    rate_bps: float,
+    window_seconds: float = math.inf,
+    byte_allowance: int | None = None,
+    *,
+    one_way: bool = False,
 ) -> int:
     """As large as is safe, but small enough for several to fit the window and the allowance."""
-    seconds = min(_LONGEST_DATAGRAM_SECONDS, max(window_seconds, 0) / 3)
+    seconds = min(_SHORT_DATAGRAM_SECONDS, max(window_seconds, 0) / 3)
+    if not one_way:  # with fewer symbols, a push would need a larger share of repair
+        seconds = max(seconds, min(_LONGEST_DATAGRAM_SECONDS, window_seconds / 15))
     size = int(seconds * rate_bps / 8) - IP_UDP_HEADER_BYTES
     if byte_allowance is not None:
         size = min(size, byte_allowance // 3)

@@ -21,6 +21,9 @@ _LONGEST_PROBE_WAIT = 600.0
 _QUICK_PROBES = 24
 _HELLO_BYTES = 70
 _IDLE_SHARE = 1 / 2000  # of the airtime, for the first renewal; each later one waits longer
+_BRIEF_IDLE_FACTOR = 16
+_CONTACTS_REMEMBERED = 16
+_AMPLE_TIMEOUTS = 20  # in a window this long, one more round trip hardly counts
 _CALLS_KEPT = 4
 _SAME_END_SECONDS = 1.0
 
@@ -49,6 +52,10 @@ class Conversation:
     def datagram_bytes(self) -> int:
         return self.path.datagram_size - IP_UDP_HEADER_BYTES
 
+    @property
+    def takes_cargo(self) -> bool:
+        return not self.full
+
     def fits(self, size: int, now: float, reserve: int = 0) -> bool:
         return now + self.path.transit(size) <= self.ends_at and size + reserve <= self.allowance
 
@@ -62,8 +69,8 @@ class Conversation:
             # An earlier question may be overdue already, and then the link is standing idle.
             wait = max(timeout / 8, timeout - silence)
         elif not symbols_at_stake:
-            wait = max(timeout, silence)
-        elif self._probes < _QUICK_PROBES and (heard or self._probes < symbols_at_stake):
+            wait = max(timeout, self._hello_wait(silence))
+        elif self._probes < _QUICK_PROBES and (heard or self._probes < 2 * symbols_at_stake):
             # A fade is the likely cause, or else the probes cost little beside the bundle.
             wait = max(timeout / 8, silence / 16)
         else:
@@ -114,6 +121,9 @@ class Conversation:
         if session is self.session and self._question is not None and report.seen >= self._question:
             self.drop_question()
 
+    def _hello_wait(self, silence: float) -> float:
+        return silence
+
 
 class Lease(Conversation):
     """Leave to answer a caller, on the terms that it gave."""
@@ -143,7 +153,10 @@ class Call(Conversation):
 
     def __init__(self, contact: Contact, memory: Memory, now: float, former: "Call | None") -> None:
         size = contact.datagram_bytes or choose_datagram_bytes(
-            contact.rate_bps, contact.ends_at - now, contact.byte_allowance
+            contact.rate_bps,
+            contact.ends_at - now,
+            contact.byte_allowance,
+            one_way=contact.one_way_loss is not None,
         )
         former_path = former.path if former else None
         path = Path(contact.rate_bps, size + IP_UDP_HEADER_BYTES, contact.round_trip, former_path)
@@ -159,6 +172,16 @@ class Call(Conversation):
         self._reached = False
         self._active_at = now
         self._idle_renewals = 0
+        self._opened_at = now
+        # For the latest contacts, newest first: whether the peer never answered.
+        self._missed: deque[bool] = former._missed if former else deque(maxlen=_CONTACTS_REMEMBERED)
+        if former and former.one_way_loss is None and former._asked_at > -math.inf:
+            self._missed.appendleft(former.heard_at == -math.inf)
+        self._waits_for_answer = self._is_doubtful()
+
+    @property
+    def takes_cargo(self) -> bool:
+        return not self.full and (not self._waits_for_answer or self.heard_at > -math.inf)
 
     def update(self, contact: Contact) -> bool:
         """Take in new limits. False if more than the limits has changed."""
@@ -229,13 +252,40 @@ class Call(Conversation):
         self._reached |= self.session is not None and self.session.newest >= 0
         super().note_heard(message, spent, now)
 
+    def _is_doubtful(self) -> bool:
+        """Where windows are sometimes missed, a hello finds out for less than a bundle does.
+
+        After two misses running, the peer may be listening in silence, so data goes regardless.
+        """
+        ample = _AMPLE_TIMEOUTS * self.path.timeout <= self._seconds and self._is_brief
+        perhaps_silent = list(self._missed)[:2] == [True, True]
+        return self.one_way_loss is None and ample and any(self._missed) and not perhaps_silent
+
+    def _hello_wait(self, silence: float) -> float:
+        # On a link that loses little, more hellos soon would not end the silence.
+        if self._is_brief and self.heard_at == -math.inf and self.path.is_clean:
+            return min(3 * silence, self._seconds / 3)
+        return silence
+
+    @property
+    def _seconds(self) -> float:
+        return self.ends_at - self._opened_at
+
+    @property
+    def _is_brief(self) -> bool:
+        """One lease covers it, so a renewal serves only a peer that restarts meanwhile."""
+        return self._seconds <= _LONGEST_LEASE_SECONDS
+
     @property
     def _stall_seconds(self) -> float:
         return 3 * self.path.timeout + 8 * self.path.datagram_seconds
 
     @property
     def _first_idle_seconds(self) -> float:
-        return max(2.0, 2 * self._stall_seconds, self.path.airtime(_HELLO_BYTES) / _IDLE_SHARE)
+        spaced = self.path.airtime(_HELLO_BYTES) / _IDLE_SHARE
+        if self._is_brief:
+            spaced *= _BRIEF_IDLE_FACTOR
+        return max(2.0, 2 * self._stall_seconds, spaced)
 
     @property
     def _idle_seconds(self) -> float:

@@ -23,7 +23,7 @@ from transport.identity import Identity
 from transport.memory import Memory
 from transport.peer import RETRY_SECONDS, Peer, Send
 from transport.shelf import Shelf
-from transport.wire import HEADROOM_BYTES
+from transport.wire import FEEDBACK_BYTES, HEADROOM_BYTES, LONG_BYTES, SHORT_BYTES
 
 __all__ = [
     "IP_UDP_HEADER_BYTES",
@@ -36,10 +36,6 @@ __all__ = [
     "airtime_bytes",
 ]
 
-# Typical sizes on the air, without any symbol.
-_LONG_BYTES = IP_UDP_HEADER_BYTES + 51
-_SHORT_BYTES = IP_UDP_HEADER_BYTES + 24
-_FEEDBACK_BYTES = IP_UDP_HEADER_BYTES + 31
 _SYMBOLS_PER_REPORT = 8
 
 
@@ -63,6 +59,8 @@ class Link:
         self._peers: dict[bytes, Peer] = {}
         self._by_short_header: dict[bytes, list[Peer]] = {}
         self._due: dict[bytes, float] = {}
+        # Those whose short datagrams may still be in flight from before this start.
+        self._interrupted = {short_header(peer_id): peer_id for peer_id in shelf.senders()}
 
     def open(self, peer_id: bytes, contact: Contact, now: float) -> None:
         """Call a peer. Opening again updates the contact, and costs nothing if it is the same."""
@@ -98,7 +96,10 @@ class Link:
                 self._due[peer_id] = -math.inf
                 peer.receive_long(datagram, address, now)
             return
-        for peer in self._by_short_header.get(datagram[:SHORT_HEADER_BYTES], ()):
+        header = datagram[:SHORT_HEADER_BYTES]
+        if peer_id := self._interrupted.pop(header, None):
+            self._peer(peer_id)
+        for peer in self._by_short_header.get(header, ()):
             self._due[peer.peer_id] = -math.inf
             if peer.receive_short(datagram, address, now):
                 return
@@ -154,13 +155,14 @@ class Link:
 
 def airtime_bytes(size: int, rate_bps: float, one_way_loss: float | None = None) -> int:
     """Bytes on the air for a bundle, with all headers, and with its receipt if nothing is lost."""
-    layout = Layout.fit(b"", max(size, 1), choose_datagram_bytes(rate_bps) - HEADROOM_BYTES)
+    datagram_bytes = choose_datagram_bytes(rate_bps, one_way=one_way_loss is not None)
+    layout = Layout.fit(b"", max(size, 1), datagram_bytes - HEADROOM_BYTES)
     if one_way_loss is not None:
         last = layout.blocks - 1
         symbols = last * one_way_symbols(layout, 0, one_way_loss)
         symbols += one_way_symbols(layout, last, one_way_loss)
-        return symbols * (layout.symbol_bytes + _LONG_BYTES)
+        return symbols * (layout.symbol_bytes + LONG_BYTES)
     long = min(layout.symbols, _SYMBOLS_PER_REPORT)
-    headers = long * _LONG_BYTES + (layout.symbols - long) * _SHORT_BYTES
-    feedback = (1 + layout.symbols // _SYMBOLS_PER_REPORT) * _FEEDBACK_BYTES
+    headers = long * LONG_BYTES + (layout.symbols - long) * SHORT_BYTES
+    feedback = (1 + layout.symbols // _SYMBOLS_PER_REPORT) * FEEDBACK_BYTES
     return layout.symbols * layout.symbol_bytes + headers + feedback

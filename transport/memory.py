@@ -1,4 +1,4 @@
-"""What the link remembers of one peer across restarts: calls already heard, and bundles begun.
+"""What the link remembers of one peer across restarts: calls already heard, and bundles under way.
 
 A call is named by the caller's *life* and a number that rises within it. A life is drawn at random
 above the last one whenever the program starts, so a node restored from a backup does not repeat an
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from transport.bundle import BUNDLE_ID_BYTES
 from transport.contact import Post
+from transport.erasure import Layout
 from transport.errors import TransportError
 from transport.wire import CallId, Reader, varints
 
@@ -19,6 +20,7 @@ _LIFE_STEP = 1 << 22
 _LIVES_KEPT = 256
 _CALLS_BEFORE_LEAP = 4
 BUNDLES_KEPT = 4
+WORTH_A_SAVE_BYTES = 16_384  # sending a smaller bundle again costs less than an fsync for each
 
 
 class Begun(NamedTuple):
@@ -30,6 +32,14 @@ class Begun(NamedTuple):
     step: int = 0
 
 
+class Arriving(NamedTuple):
+    """What it takes to place the symbols of a call that a restart has ended."""
+
+    binding: bytes
+    slot: int
+    layout: Layout
+
+
 class Memory:
     def __init__(self, post: Post, peer_id: bytes, random_bytes: Callable[[int], bytes]) -> None:
         self._post = post
@@ -39,6 +49,7 @@ class Memory:
         self._forgotten_up_to = 0
         self._newest_call: dict[int, int] = {}  # by the peer's life
         self.begun: dict[bytes, Begun] = {}
+        self.arriving: Arriving | None = None
         self._calls_made = 0
         self._calls_unanswered: int | None = 0  # None once any has been answered
         if state := post.load_state(peer_id):
@@ -81,6 +92,11 @@ class Memory:
         if len(self.begun) > BUNDLES_KEPT:
             del self.begun[next(iter(self.begun))]
 
+    def note_arriving(self, arriving: Arriving) -> None:
+        if arriving != self.arriving and arriving.layout.size >= WORTH_A_SAVE_BYTES:
+            self.arriving = arriving
+            self.save()
+
     def save(self) -> None:
         state = self._dump()
         if state != self._saved:
@@ -92,6 +108,10 @@ class Memory:
         parts += [varints(*call) for call in self._newest_call.items()]
         parts.append(varints(len(self.begun)))
         parts += [bundle_id + varints(*begun) for bundle_id, begun in self.begun.items()]
+        if self.arriving:
+            binding, slot, layout = self.arriving
+            parts += [varints(len(binding)), binding, layout.bundle_id]
+            parts.append(varints(layout.size, layout.symbol_bytes, slot))
         return b"".join(parts)
 
     def _load(self, state: bytes) -> None:
@@ -104,6 +124,10 @@ class Memory:
             for _ in range(reader.varint()):
                 bundle_id = reader.take(BUNDLE_ID_BYTES)
                 self.begun[bundle_id] = Begun(*(reader.varint() for _ in Begun._fields))
+            if not reader.at_end:
+                binding = reader.take(reader.varint())
+                layout = Layout(reader.take(BUNDLE_ID_BYTES), reader.varint(), reader.varint())
+                self.arriving = Arriving(binding, reader.varint(), layout)
         except TransportError as error:
             raise TransportError(
                 f"the link state of node {self._peer_id.hex()} cannot be read: {error}"

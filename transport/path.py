@@ -16,6 +16,7 @@ _CATCH_UP_SECONDS = 0.02
 _CATCH_UP_DATAGRAMS = 32
 _JITTER_SECONDS = 0.05
 _LOSS_MEMORY = 200  # datagrams
+_CLEAN_LOSS = 0.03
 _OVERWHELMING_LOSS = 0.6
 _SLOWEST_SHARE = 1 / 1024
 _SLOWEST_BPS = 100
@@ -43,6 +44,7 @@ class Path:
         self._changed_at = -math.inf
         self._queue_at_cut = 0.0
         self._cuts = 0
+        self._derive()
 
     @property
     def round_trip(self) -> float:
@@ -55,19 +57,13 @@ class Path:
         return self._lost / (self._sent + 4)
 
     @property
-    def datagram_seconds(self) -> float:
-        return self.airtime(self.datagram_size)
+    def feared_loss(self) -> float:
+        """High until enough datagrams have got through to show otherwise."""
+        return (self._lost + 1) / (self._sent + 4)
 
     @property
-    def timeout(self) -> float:
-        """How long an answer may take: it can wait behind a datagram, and then ride in another."""
-        return 1.25 * self.round_trip + 2 * self.datagram_seconds + _JITTER_SECONDS
-
-    @property
-    def pipe(self) -> float:
-        """How many full datagrams leave before the first of them can be reported."""
-        unqueued = min(self.round_trip, self._least_round_trip + self._tolerated_queue)
-        return 1 + (unqueued + _CATCH_UP_SECONDS) / self.datagram_seconds
+    def is_clean(self) -> bool:
+        return self.feared_loss < _CLEAN_LOSS
 
     def airtime(self, size: int) -> float:
         return 8 * size / self.pace_bps
@@ -96,6 +92,16 @@ class Path:
         # Only a datagram sent at the present pace says anything about that pace.
         if sample.sent_at >= self._changed_at:
             self._adjust_pace(min(self._recent) - self._least_round_trip, now)
+        self._derive()
+
+    def _derive(self) -> None:
+        """These are read several times for each datagram, and change only with a report."""
+        self.datagram_seconds: float = self.airtime(self.datagram_size)
+        # How long an answer may take: it can wait behind a datagram, and then ride in another.
+        self.timeout = 1.25 * self.round_trip + 2 * self.datagram_seconds + _JITTER_SECONDS
+        # How much leaves before the first of it can be reported.
+        unqueued = min(self.round_trip, self._least_round_trip + self._tolerated_queue)
+        self.pipe_bytes = self.datagram_size + (unqueued + _CATCH_UP_SECONDS) * self.pace_bps / 8
 
     @property
     def _tolerated_queue(self) -> float:

@@ -13,9 +13,10 @@ from transport.erasure import Position
 from transport.errors import TransportError
 from transport.memory import Memory
 from transport.receiving import Receiver
-from transport.sending import BundleGoneError, Sender, Sending
+from transport.sending import Sender, Sending
 from transport.session import Session
 from transport.shelf import Shelf
+from transport.symbols import BundleGoneError
 from transport.wire import Message
 
 Send = Callable[[bytes, bytes, Address], bool]
@@ -50,7 +51,7 @@ class Peer:
         self.memory = memory
         self.rate_bps = math.inf  # as planned for the latest datagram
         self.sender = Sender(post, peer_id, memory)
-        self._receiver = Receiver(post, shelf, peer_id)
+        self._receiver = Receiver(post, shelf, peer_id, memory)
         self._cipher = cipher
         self._post = post
         self._answers = answers
@@ -90,7 +91,11 @@ class Peer:
             return
         lease = self._lease
         if not (lease and lease.session and lease.session.call == opening.call):
-            if self._post.peer(self.peer_id) is None or not self.memory.admit(opening.call):
+            if self._post.peer(self.peer_id) is None:
+                return
+            if not self.memory.admit(opening.call):
+                if message.cargo and message.cargo.offer:
+                    self._receiver.salvage(message.cargo.offer, message.cargo)
                 return
             lease = self._answer(opening, len(datagram) + IP_UDP_HEADER_BYTES, address, now)
         assert lease.session
@@ -107,6 +112,11 @@ class Peer:
             if message := self._read(datagram, session.inward):
                 self._take(conversation, session, message, len(datagram), address, now)
                 return True
+        arriving = self.memory.arriving
+        if arriving and (message := self._read(datagram, arriving.binding)):
+            if message.cargo and message.cargo.slot == arriving.slot:
+                self._receiver.salvage(arriving.layout, message.cargo)
+            return True
         return False
 
     def transmit(self, now: float, send: Send) -> float:
@@ -211,7 +221,7 @@ class Peer:
                 continue
             owes = speaker.report_due or (speaker is two_way and bool(self._receiver.receipts))
             carried, position = None, None
-            if sending and sending.conversation is speaker and not speaker.full:
+            if sending and sending.conversation is speaker and speaker.takes_cargo:
                 position = sending.next_position(now)
                 due = -math.inf if position else speaker.probe_at(sending.layout.symbols)
                 carried = sending if due <= now else None

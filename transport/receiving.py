@@ -2,10 +2,12 @@
 
 import logging
 import math
+from contextlib import suppress
 
 from transport.bundle import bundle_id
 from transport.contact import Post
 from transport.erasure import Layout, decode_block
+from transport.memory import Arriving, Memory
 from transport.session import Session
 from transport.shelf import Shelf
 from transport.wire import Cargo, Needs, Report
@@ -17,7 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class Receiver:
-    def __init__(self, post: Post, shelf: Shelf, peer_id: bytes) -> None:
+    def __init__(self, post: Post, shelf: Shelf, peer_id: bytes, memory: Memory) -> None:
+        self._memory = memory
         self._post = post
         self._shelf = shelf
         self._peer_id = peer_id
@@ -42,6 +45,16 @@ class Receiver:
             self._paused_until = -math.inf
         return stored
 
+    def salvage(self, layout: Layout, cargo: Cargo) -> None:
+        """Keep a symbol from a call that has ended, such as one in flight during a restart.
+
+        It may be a replay, so it can only fill a gap in a bundle that a fresh call began.
+        """
+        with suppress(OSError):
+            partial = self._shelf.find(self._peer_id, layout)
+            if partial and cargo.position and _fits(cargo, layout):
+                partial.add(cargo.position, cargo.symbol)
+
     def is_arriving(self, session: Session, slot: int) -> bool:
         layout = session.slots.get(slot)
         return layout is None or layout.bundle_id not in self._delivered
@@ -60,6 +73,7 @@ class Receiver:
         is_new = layout is None
         if layout is None:
             if (layout := cargo.offer) is None:
+                session.unplaced.append(cargo)
                 return True
             self._delivered.pop(layout.bundle_id, None)
             if self._post.has_received(self._peer_id, layout.bundle_id):
@@ -70,18 +84,20 @@ class Receiver:
                 _remember(self.receipts, layout.bundle_id)
             return True
         position = cargo.position
-        if position and (
-            position.block >= layout.blocks or len(cargo.symbol) != layout.symbol_bytes
-        ):
+        if not _fits(cargo, layout):
             return True
         if layout.symbols == 1:
             symbols = {position.place: cargo.symbol} if position else {}
             return not symbols or self._deliver(layout, decode_block(symbols))
         partial = self._shelf.partial(self._peer_id, layout)
         self.behind = is_new and partial.symbols > 0
+        if asks:
+            self._memory.note_arriving(Arriving(session.inward, cargo.slot, layout))
         try:
-            if position:
-                partial.add(position, cargo.symbol)
+            for each in (*session.unplaced, cargo):
+                if each.slot == cargo.slot and each.position and _fits(each, layout):
+                    partial.add(each.position, each.symbol)
+            session.unplaced.clear()
             return not partial.whole or self._deliver(layout, partial.assemble())
         except FileNotFoundError:  # someone has cleared the shelf, so start again
             self._shelf.discard(self._peer_id, layout.bundle_id)
@@ -102,6 +118,12 @@ class Receiver:
         _remember(self._delivered, layout.bundle_id)
         _remember(self.receipts, layout.bundle_id)
         self._shelf.discard(self._peer_id, layout.bundle_id)
+
+
+def _fits(cargo: Cargo, layout: Layout) -> bool:
+    return cargo.position is None or (
+        cargo.position.block < layout.blocks and len(cargo.symbol) == layout.symbol_bytes
+    )
 
 
 def _remember(ids: dict[bytes, None], new: bytes) -> None:

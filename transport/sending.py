@@ -1,58 +1,21 @@
 """The bundle on its way to one peer: what the next datagram carries, and whether it asks."""
 
-from functools import lru_cache
+import math
 
 from transport.contact import Post, Waiting
 from transport.conversation import Conversation
-from transport.erasure import INDEXES, Layout, Position, repair_symbols
-from transport.errors import TransportError
-from transport.memory import BUNDLES_KEPT, Begun, Memory
+from transport.erasure import Layout, Position
+from transport.memory import BUNDLES_KEPT, WORTH_A_SAVE_BYTES, Begun, Memory
 from transport.session import Session
-from transport.transfer import INTERLEAVED_BLOCKS, Push, Transfer
-from transport.wire import HEADROOM_BYTES, Cargo, Message, Report
+from transport.symbols import Symbols
+from transport.transfer import Push, Transfer
+from transport.wire import HEADROOM_BYTES, SHORT_BYTES, Cargo, Message, Report
 
-_WORTH_A_SAVE_BYTES = 16_384  # sending a smaller bundle again costs less than an fsync for each
 _SPARES_FROM_SYMBOLS = 12  # for smaller bundles, bytes matter more than a round trip
 _LEAST_REPORT_SPACING = 8
+_ROOM_DATAGRAMS = 28
+_LOSS_FOR_FULL_ROOM = 0.07
 _BLIND_DATAGRAMS = 256
-_REPAIR_BATCH = 32
-
-
-class BundleGoneError(TransportError):
-    """The bundle left the outbox while it was being sent."""
-
-
-class Symbols:
-    """Reads and encodes the blocks of one bundle, and keeps the last few."""
-
-    def __init__(self, post: Post, layout: Layout) -> None:
-        self.layout = layout
-        self._post = post
-        self._source = lru_cache(maxsize=INTERLEAVED_BLOCKS)(self._read)
-        self._repairs = lru_cache(maxsize=INTERLEAVED_BLOCKS)(self._encode)
-
-    def at(self, position: Position) -> bytes:
-        block, place = position
-        k, size = self.layout.symbols_in(block), self.layout.symbol_bytes
-        if place < k:
-            return self._source(block)[place * size : (place + 1) * size]
-        count = min(INDEXES - k, ((place - k) // _REPAIR_BATCH + 1) * _REPAIR_BATCH)
-        return self._repairs(block, count)[place - k]
-
-    def release(self) -> None:
-        self._source.cache_clear()
-        self._repairs.cache_clear()
-
-    def _read(self, block: int) -> bytes:
-        layout = self.layout
-        offset, length = layout.span(block)
-        data = self._post.read(layout.bundle_id, offset, length)
-        if len(data) != length:
-            raise BundleGoneError(f"bundle {layout.bundle_id.hex()} has left the outbox")
-        return data.ljust(layout.symbols_in(block) * layout.symbol_bytes, b"\0")
-
-    def _encode(self, block: int, count: int) -> list[bytes]:
-        return repair_symbols(self._source(block), self.layout.symbol_bytes, count)
 
 
 class Sending:
@@ -67,6 +30,7 @@ class Sending:
         self._session: Session | None = None
         self._slot = 0
         self._slot_known = False  # the receiver has the offer, so symbols can go without it
+        self._offered = False
         self._unasked = 0
         self._asked_in_call = False
 
@@ -85,19 +49,20 @@ class Sending:
         """Add a symbol to the message or, with no position, an offer that asks for a report."""
         if session is not self._session:
             self._session, self._slot = session, session.take_slot()
-            self._slot_known = self._asked_in_call = False
+            self._slot_known = self._offered = self._asked_in_call = False
             if isinstance(self.plan, Transfer):
                 self.plan.note_new_call()
         if position is None:
             message.cargo, message.asks = Cargo(self._slot, self.layout), True
             return
-        offer = None if self._slot_known else self.layout
+        offer = self.layout if message.opening or self._needs_offer() else None
         message.cargo = Cargo(self._slot, offer, position, self.symbols.at(position))
         message.asks = isinstance(self.plan, Transfer) and self._should_ask(self.plan, position)
 
     def note_sent(self, message: Message, cargo: Cargo) -> None:
         self._unasked = 0 if message.asks else self._unasked + 1
         self._asked_in_call |= message.asks
+        self._offered |= cargo.offer is not None
         if isinstance(self.plan, Push):
             self.plan.note_sent()
         elif cargo.position:
@@ -109,21 +74,36 @@ class Sending:
             self._slot_known = True
             self.plan.note_needs(report.needs, report.seen)
 
+    def _needs_offer(self) -> bool:
+        """If a small bundle's only offer is lost, its symbols wait for the one in a probe."""
+        if self._slot_known:
+            return False
+        is_small = self.layout.symbols < _SPARES_FROM_SYMBOLS
+        return not (self._offered and is_small and self.conversation.path.is_clean)
+
     def _should_ask(self, transfer: Transfer, position: Position) -> bool:
         spacing = self._report_spacing()
         if not self._asked_in_call and self.layout.symbols > spacing:
             return True  # for an early round trip, and to learn what is already there
-        overdue = transfer.in_flight > self.conversation.path.pipe + spacing
+        if transfer.in_flight > self._pipe + spacing:  # a report is overdue
+            spacing /= _LEAST_REPORT_SPACING
         full = transfer.in_flight + 1 >= self._flight_limit()
-        return self._unasked + 1 >= spacing or overdue or full or transfer.is_last(position)
+        return self._unasked + 1 >= spacing or full or transfer.is_last(position)
+
+    @property
+    def _pipe(self) -> float:
+        """How many of these symbols leave before the first of them can be reported."""
+        return self.conversation.path.pipe_bytes / (self.layout.symbol_bytes + SHORT_BYTES)
 
     def _report_spacing(self) -> float:
-        return max(_LEAST_REPORT_SPACING, self.conversation.path.pipe / 6)
+        return max(_LEAST_REPORT_SPACING, self._pipe / 32)
 
     def _flight_limit(self) -> float:
-        """Room to ride out lost reports. It is also all that a cut can waste."""
-        path = self.conversation.path
-        limit = path.pipe + self._report_spacing() * (1.5 + 8 * min(path.loss, 0.25))
+        """All that a cut can waste, so only a lossy link gets room to ride out lost reports."""
+        path, pipe = self.conversation.path, self._pipe
+        loss = path.feared_loss if self.conversation.heard_at > -math.inf else path.loss
+        room = min(1, loss / _LOSS_FOR_FULL_ROOM) * max(_ROOM_DATAGRAMS, pipe / 3)
+        limit = pipe + self._report_spacing() + room
         return limit if path.known_round_trip is not None else min(limit, _BLIND_DATAGRAMS)
 
 
@@ -209,7 +189,7 @@ class Sender:
         begun = self._memory.begun.get(layout.bundle_id)
         if begun is None or begun.symbol_bytes != layout.symbol_bytes:
             self._memory.note_begun(layout.bundle_id, Begun(layout.symbol_bytes))
-        if layout.size >= _WORTH_A_SAVE_BYTES:
+        if layout.size >= WORTH_A_SAVE_BYTES:
             self._memory.save()
         self._post.began(self._peer_id, layout.bundle_id)
 
@@ -220,7 +200,7 @@ class Sender:
         begun = self._memory.begun.get(bundle_id)
         resumed = begun is not None and layout.symbols > 1
         # Cutting anew loses the receiver's loose repair symbols, so keep any size that will do.
-        if begun and layout.symbol_bytes / 2 <= begun.symbol_bytes <= largest:
+        if begun and layout.symbol_bytes / 3 <= begun.symbol_bytes <= largest:
             layout = Layout(bundle_id, waiting.size, begun.symbol_bytes)
         else:
             begun = Begun(layout.symbol_bytes)

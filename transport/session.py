@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from transport.cipher import binding
 from transport.erasure import Layout
-from transport.wire import CallId, Report
+from transport.wire import CallId, Cargo, Report
 
 _REPLAY_WINDOW = 4096
 _SENDS_KEPT = 16_384
 _SLOTS_KEPT = 4
+_UNPLACED_KEPT = 12
 
 
 class Sample(NamedTuple):
@@ -32,6 +33,7 @@ class Session:
         self.next_number = 0
         self.newest = -1
         self.slots: dict[int, Layout] = {}  # the bundles that the peer has offered
+        self.unplaced: deque[Cargo] = deque(maxlen=_UNPLACED_KEPT)  # came before their offer
         self._next_slot = 0
         self._newest_at = now
         self._received = 0

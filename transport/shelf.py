@@ -19,6 +19,7 @@ PARTIALS_PER_PEER = 4
 _RECORD_HEADER_BYTES = 8
 _SYNCS_PER_BUNDLE = 100
 _LEAST_SYNC_BYTES = 16_384
+_FOLDER_NAME = re.compile(r"[0-9a-f]{16}")
 _NAME = re.compile(r"(\d+)-([0-9a-f]{16})-([1-9]\d*)-([1-9]\d*)\.part")
 
 
@@ -151,6 +152,11 @@ class Shelf:
     def find(self, peer_id: bytes, layout: Layout) -> Partial | None:
         partial = self._of(peer_id).get(layout.bundle_id)
         return partial if partial and partial.layout == layout else None
+
+    def senders(self) -> set[bytes]:
+        """The peers that have a partial bundle here."""
+        folders = {path.parent.name for path in self._folder.glob("*/*.part")}
+        return {bytes.fromhex(name) for name in folders if _FOLDER_NAME.fullmatch(name)}
 
     def discard(self, peer_id: bytes, bundle_id: bytes) -> None:
         if partial := self._of(peer_id).pop(bundle_id, None):

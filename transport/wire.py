@@ -4,12 +4,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from transport.bundle import BUNDLE_ID_BYTES, MAX_BUNDLE_BYTES
-from transport.contact import MAX_DATAGRAM_BYTES, MIN_DATAGRAM_BYTES, USUAL_DATAGRAM_BYTES
+from transport.contact import (
+    IP_UDP_HEADER_BYTES,
+    MAX_DATAGRAM_BYTES,
+    MIN_DATAGRAM_BYTES,
+    USUAL_DATAGRAM_BYTES,
+)
 from transport.erasure import Layout, Position
 from transport.errors import TransportError
 
 # No datagram spends more than this on everything but its symbol.
 HEADROOM_BYTES = 80
+# Typical sizes on the air, without any symbol.
+LONG_BYTES = IP_UDP_HEADER_BYTES + 51
+SHORT_BYTES = IP_UDP_HEADER_BYTES + 24
+FEEDBACK_BYTES = IP_UDP_HEADER_BYTES + 31
 _SMALLEST_SYMBOL = (MIN_DATAGRAM_BYTES - HEADROOM_BYTES) // 2
 
 _ASKS, _RECEIPTS, _REPORT, _NEEDS, _OFFER, _SYMBOL = (1 << bit for bit in range(6))
@@ -94,6 +103,10 @@ class Reader:
         self._data = data
         self._at = 0
 
+    @property
+    def at_end(self) -> bool:
+        return self._at == len(self._data)
+
     def varint(self) -> int:
         value = shift = 0
         while self._at < len(self._data) and shift < 63:
@@ -160,7 +173,7 @@ def decode(data: bytes, *, opens: bool) -> Message:
             message.report = Report(*counts)
     if flags & (_OFFER | _SYMBOL):
         message.cargo = _decode_cargo(reader, flags)
-    if reader.rest():
+    if not reader.at_end:
         raise TransportError("the message has bytes left over")
     return message
 

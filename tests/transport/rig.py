@@ -14,6 +14,17 @@ from transport.identity import Identity
 from transport.link import IP_UDP_HEADER_BYTES, Address, Contact, Link, Waiting
 from transport.shelf import Shelf
 
+FAULTS = (
+    "window ends",
+    "cut",
+    "sender stopped",
+    "sender killed",
+    "receiver stopped",
+    "receiver killed",
+)
+CUT_SECONDS = 60
+RESTART_SECONDS = 1
+
 
 @dataclass(frozen=True)
 class Sent:
@@ -45,6 +56,7 @@ class Node:
         self.addresses_heard = []
         self.sent = []
         self.gate_open = True
+        self.running = True
         self.restart()
 
     def restart(self):
@@ -117,6 +129,7 @@ class Rig:
         self.hub.members[self.agent.id] = self.agent.identity.public
         self.now = 0.0
         self.loses = lambda node, datagram: False
+        self.bytes_cut = Counter()  # by sender: taken by `loses`, or by a node that is not running
         self._arrivals = []
         self._order = itertools.count()
         self.set_quality(quality)
@@ -149,7 +162,10 @@ class Rig:
             self.now = min(due[node], arrival, end)
             if arrival == self.now:
                 _, _, node, datagram, source = heapq.heappop(self._arrivals)
-                node.link.receive(datagram, source, self.now)
+                if node.running:
+                    node.link.receive(datagram, source, self.now)
+                else:
+                    self.bytes_cut[self.other(node)] += len(datagram) + IP_UDP_HEADER_BYTES
             elif due[node] > self.now:
                 return False
             due[node] = self._transmit(node)
@@ -158,6 +174,28 @@ class Rig:
     def drain(self, seconds):
         """Run until both outboxes are empty. Returns whether they are."""
         return self.run(seconds, lambda: not self.agent.outbox and not self.hub.outbox)
+
+    def call_and_suffer(self, fault, direction, after):
+        """Open a window, meet one of FAULTS that long after, and leave the way clear again."""
+        self.call(after if fault == "window ends" else math.inf)
+        self.run(after)
+        if fault == "window ends":
+            self.run(CUT_SECONDS)
+            self.call()
+        elif fault == "cut":
+            self.loses = lambda node, datagram: True
+            self.run(CUT_SECONDS)
+            self.loses = lambda node, datagram: False
+        else:
+            node = self.ends(direction)[fault.startswith("receiver")]
+            if fault.endswith("stopped"):
+                node.link.flush()
+            node.running = False
+            self.run(RESTART_SECONDS)
+            node.running = True
+            node.restart()
+            if node is self.agent:
+                self.call()
 
     def _open(self, node, seconds, terms):
         peer = self.other(node)
@@ -172,12 +210,16 @@ class Rig:
             node.sent.append(Sent(self.now, datagram, address))
             peer = self.other(node)
             arrivals = self._channels[node].carry(len(datagram), self.now)
-            if address == peer.address and not self.loses(node, datagram):
+            if self.loses(node, datagram):
+                self.bytes_cut[node] += node.sent[-1].size
+            elif address == peer.address:
                 for at in arrivals:
                     entry = at, next(self._order), peer, datagram, node.address
                     heapq.heappush(self._arrivals, entry)
             return True
 
+        if not node.running:
+            return math.inf
         node.calls["transmit"] += 1
         due = node.link.transmit(self.now, send)
         assert due is None or due > self.now, "the link would spin"

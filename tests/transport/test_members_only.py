@@ -97,6 +97,36 @@ def test_replays_and_reflections_do_nothing(rig, restart):
     assert (traces(rig.agent), traces(rig.hub)) == before
 
 
+def test_datagrams_of_a_call_that_a_restart_ended_only_fill_gaps(rig):
+    rig.agent.queue(50_000)
+    rig.call()
+    rig.run(3)
+    rig.hub.running = False
+    rig.run(1)
+    rig.agent.link.close(rig.hub.id)
+    rig.run(1)
+    rig.hub.running = True
+    rig.hub.restart()
+    (part,) = rig.hub.folder.rglob("*.part")
+    before, sizes = traces(rig.hub), [part.stat().st_size]
+    for _ in range(2):
+        for sent in rig.agent.sent:
+            rig.hub.link.receive(sent.datagram, ELSEWHERE, rig.now)
+            rig.run(0.1)
+        sizes.append(part.stat().st_size)
+    assert sizes[0] < sizes[1] == sizes[2]
+    assert traces(rig.hub) == before
+    assert rig.hub.link.heard_at(rig.agent.id) < 0
+
+
+def test_link_state_of_the_first_release_is_read(rig):
+    rig.hub.state[rig.agent.id] = b"\x01\x05\x00\x01\x07\x03\x01bundleid\x64\x00\x00\x00"
+    memory = Memory(rig.hub, rig.agent.id, rig.rng.randbytes)
+    assert memory.begun[b"bundleid"].symbol_bytes == 100
+    assert not memory.admit(wire.CallId(7, 3))
+    assert memory.admit(wire.CallId(7, 4))
+
+
 def test_a_replay_cannot_redirect_a_live_transfer(rig):
     rig.hub.queue(100_000)
     rig.call()

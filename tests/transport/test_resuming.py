@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.transport.rig import Rig
+from tests.transport.rig import FAULTS, Rig
 from transport.bundle import bundle_id
 from transport.emulation import Quality
 from transport.link import airtime_bytes
@@ -42,6 +42,48 @@ def test_a_transfer_resumes(tmp_path, direction, fault):
     again = sender.bytes_sent - airtime_bytes(MEGABYTE, FAST.rate_bps)
     assert again < (0.002 if fault == "window" else 0.04) * MEGABYTE
     assert not list(receiver.folder.rglob("*.part"))
+
+
+@pytest.mark.parametrize("direction", ["up", "down"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_only_what_a_fault_took_is_sent_again(tmp_path, direction, fault):
+    def cost(folder, fault):
+        rig = Rig(folder, Quality(2e6, 2.0))
+        sender, receiver = rig.ends(direction)
+        data = sender.queue(MEGABYTE)
+        if fault:
+            rig.call_and_suffer(fault, direction, after=2.5)
+        else:
+            rig.call()
+        assert rig.drain(120)
+        assert receiver.inbox == [data]
+        return sender.bytes_sent - rig.bytes_cut[sender]
+
+    assert cost(tmp_path / "broken", fault) < cost(tmp_path / "whole", None) + 0.005 * MEGABYTE
+
+
+def test_a_large_bundle_is_read_from_the_store_in_few_pieces(tmp_path):
+    rig = Rig(tmp_path, Quality(10e6, 0.01, 0.02))
+    data = rig.agent.queue(5 * MEGABYTE)
+    read, offsets = rig.agent.read, []
+    rig.agent.read = lambda *span: offsets.append(span[1]) or read(*span)
+    rig.call()
+    assert rig.drain(10)
+    assert rig.hub.inbox == [data]
+    assert len(offsets) <= 32
+
+
+def test_smaller_symbols_from_an_earlier_window_still_fill_the_link(tmp_path):
+    rig = Rig(tmp_path, Quality(256_000, 2.0))
+    rig.agent.queue(MEGABYTE)
+    rig.call(4, datagram_bytes=660)
+    rig.run(10)
+    rig.call()
+    rig.run(5)
+    before = rig.agent.bytes_sent
+    rig.run(10)
+    assert rig.agent.sent[-1].size < 700
+    assert rig.agent.bytes_sent - before > 0.98 * 10 * 32_000
 
 
 @pytest.mark.parametrize("direction", ["up", "down"])
