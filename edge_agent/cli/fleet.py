@@ -12,6 +12,7 @@ import typer
 from edge_agent.cli.hub import app
 from edge_agent.cli.shared import Json, count, looking, print_json, print_table, say, short_time
 
+_HEADINGS = "agent", "last contact", "next window", "model", "counted", "refused", "runs left"
 _COLUMNS_BESIDE_NAME = 65
 _NOTES_SHOWN = 5
 _ALERTS_SHOWN = 3
@@ -41,16 +42,7 @@ def status(
     say(f"The round holds {count(current['updates'], 'update')} and {current['state']}{closing}.")
     if agents:
         print()
-        headings = (
-            "agent",
-            "last contact",
-            "next window",
-            "model",
-            "counted",
-            "refused",
-            "runs left",
-        )
-        print_table(headings, (row for agent in agents for row in _rows(agent)))
+        print_table(_HEADINGS, (row for agent in agents for row in _rows(agent)))
         _print_notes(agents)
     else:
         say("No agent is enrolled. `edge-agent hub enroll` admits them.")

@@ -10,6 +10,7 @@ from edge_agent.errors import BadInput
 from edge_agent.hub import intake, rounds, schedules
 from edge_agent.node.home import require_hub
 from edge_agent.views.outlook import Outlook, window_fields
+from edge_agent.views.relay import relay
 from scheduler.clock import Instant
 from scheduler.times import iso
 from store import fleet as questions
@@ -40,6 +41,7 @@ def fleet(outlook: Outlook, name: str | None = None, alerts: int = _ALERTS_SHOWN
     uncounted = defaultdict(list)
     for peer_id, *kind in questions.uncounted(tx):
         uncounted[peer_id].append(kind)
+    upward = relay(outlook) if outlook.is_relay else None
     shown = _UPDATES_SHOWN if name is None else _UPDATES_OF_ONE
     return {
         "version": newest.number,
@@ -50,7 +52,8 @@ def fleet(outlook: Outlook, name: str | None = None, alerts: int = _ALERTS_SHOWN
             {"name": label, "records": records, "score": score}
             for label, records, score in newest.class_scores or ()
         ],
-        "round": _round(outlook),
+        "round": _round(outlook) if upward is None else _round_of_relay(upward),
+        "relay": upward,
         "agents": [
             _agent(outlook, peers[member.peer_id], member)
             | _tally(member, uncounted[member.peer_id])
@@ -88,6 +91,15 @@ def _round(outlook: Outlook) -> dict[str, Any]:
     return {"updates": len(current.updates), "state": current.waits_for, "closes_at": closes_at}
 
 
+def _round_of_relay(upward: dict[str, Any]) -> dict[str, Any]:
+    obstacle = upward["why_no_sum"]
+    return {
+        "updates": upward["updates_collected"],
+        "state": f"waits, since {obstacle}" if obstacle else "waits to be summed for the hub above",
+        "closes_at": upward["next_sum"],
+    }
+
+
 def _agent(outlook: Outlook, peer: Row, member: Row) -> dict[str, Any]:
     window = next(schedules.windows_of(member, outlook.now), None)
     if window and window.end >= _FAR_OFF:
@@ -96,6 +108,7 @@ def _agent(outlook: Outlook, peer: Row, member: Row) -> dict[str, Any]:
         "name": peer.name,
         "fingerprint": PublicIdentity.from_bytes(peer.public_identity).fingerprint,
         "revoked": peer.revoked,
+        "speaks_for": member.speaks_for,
         "last_contact": peer.last_contact_at and iso(peer.last_contact_at),
         "next_window": window and window_fields(window),
         "version": member.held_version,
@@ -116,6 +129,7 @@ def _tally(member: Row, uncounted: Sequence[Sequence[Any]]) -> dict[str, Any]:
         "updates_received": member.updates_received,
         "updates_counted": member.updates_received - states.total(),
         "updates_buffered": states[intake.BUFFERED],
+        "updates_relayed": states[intake.RELAYED],
         "updates_refused": sum(number for _, number in refusals),
         "refusals": [reason for reason, _ in refusals[-_REFUSALS_SHOWN:]],
     }

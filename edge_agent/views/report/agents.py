@@ -111,6 +111,7 @@ def _name(agent: Agent) -> Content:
         "forked": agent["alert"],
         "distrusted": agent["distrusted_since"],
         "doubted": agent["suspicion"] >= _DOUBTED,
+        "relay": agent["speaks_for"],
     }
     word = next((word for word, holds in standing.items() if holds), None)
     return tag("span", agent["name"], title=agent["fingerprint"]), word and (" ", badge(word))

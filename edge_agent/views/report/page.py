@@ -47,6 +47,8 @@ def _summary(history: History) -> Content:
     for state in ("counted", "refused"):
         total = sum(agent[f"updates_{state}"] for agent in status["agents"])
         tiles[f"Updates {state}"] = f"{total:,}"
+    if status["relay"]:
+        tiles["Awaiting an outcome"] = f"{status['relay']['updates_awaiting_outcome']:,}"
     alarming = {"Agents set aside": "bad"} if set_aside else {}
     listed = (
         tag("div", tag("dt", name), tag("dd", value, class_=alarming.get(name)))
@@ -77,6 +79,8 @@ def _alerts(status: dict[str, Any]) -> Content:
 
 def _model(history: History) -> Content:
     points = [(each.number, each.score) for each in history.versions if charts.finite(each.score)]
+    if not points and history.status["relay"]:
+        return _note("This relay passes versions down. The top hub's report has their scores.")
     if not points and history.held_out is None:
         return _note("This hub has no held-out set (hub init --holdout), so no version is scored.")
     if not points:

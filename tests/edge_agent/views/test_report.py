@@ -11,6 +11,7 @@ from edge_agent.views.outlook import Outlook
 from edge_agent.views.report import history, page
 from scheduler.units import DAY, HOUR
 from store import outbox, schema
+from tests.edge_agent.relay.steps import pass_down, pass_up, send
 from tests.edge_agent.views.seeding import (
     add_agent,
     add_alert,
@@ -18,6 +19,7 @@ from tests.edge_agent.views.seeding import (
     add_fleet,
     add_versions,
 )
+from tests.support import Bench
 
 
 class Reader(HTMLParser):
@@ -168,3 +170,28 @@ def test_a_long_history_keeps_its_one_bad_version_and_puts_trouble_first(bench):
     first = [row[0] for row in agents[:3]]
     assert first == ["truck-1 distrusted", "truck-101 distrusted", "truck-0"]
     assert "100 more agents" in [text_of(each) for each in root.iter("summary")]
+
+
+def test_both_views_work_on_a_relay_and_on_the_hub_above_it(cli, tmp_path):
+    bench = Bench(tmp_path, real_time=True)
+    relay = bench.relay()
+    truck = bench.agent(hub=relay)
+
+    def tallies():
+        status = cli(relay, "hub", "status", "--json")
+        (agent,) = status["agents"]
+        return status["round"]["updates"], agent["updates_relayed"], agent["updates_counted"]
+
+    send(bench, truck, relay)
+    assert tallies() == (1, 0, 0)
+    assert "waits to be summed for the hub above" in cli(relay, "hub", "status")
+    pass_up(bench, relay)
+    assert tallies() == (0, 1, 0)
+    bench.aggregate()
+    pass_down(bench, relay, truck)
+    assert tallies() == (0, 0, 1)
+
+    below, above = report(relay), report(bench.hub)
+    assert [row[0] for row in rows_in(below, "Contacts and bytes")] == ["truck"]
+    assert "The top hub's report has their scores" in text_of(below)
+    assert [row[0] for row in rows_in(above, "Agents and budgets")] == ["relay relay"]
