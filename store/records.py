@@ -9,7 +9,7 @@ import mmap
 import os
 import struct
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, repeat
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from store.transaction import Transaction
 
 _BOUNDS = struct.Struct("<2Q")
 _OFFSET = struct.Struct("<Q")
-_HASHES_PER_QUERY = 10_000
+_HASHES_PER_QUERY = 2000
 
 
 def write_records(path: Path, records: Iterable[bytes], *, durable: bool = True) -> None:
@@ -64,16 +64,26 @@ def _cut_short(path: Path) -> OSError:
 def locate(tx: Transaction, hashes: Sequence[bytes]) -> dict[bytes, tuple[int, int]]:
     """The block and position of each hash that has been seen before."""
     found = {}
-    for start in range(0, len(hashes), _HASHES_PER_QUERY):
-        some = tuple(hashes[start : start + _HASHES_PER_QUERY])
-        query = f"SELECT * FROM record_hashes WHERE hash IN ({','.join('?' * len(some))})"
-        for digest, block_id, position in tx.connection.exec_driver_sql(query, some):
-            found[digest] = block_id, position
+    for indices in _in_index_order(hashes):
+        query = f"SELECT * FROM record_hashes WHERE hash IN ({','.join('?' * len(indices))})"
+        rows = tx.connection.exec_driver_sql(query, tuple(hashes[index] for index in indices))
+        found |= {digest: (block_id, position) for digest, block_id, position in rows.all()}
     return found
 
 
 def remember(tx: Transaction, block_id: int, hashes: Sequence[bytes]) -> None:
     """Note that these records now make up a block."""
-    # Sorted, the inserts walk the index once instead of leaping about in it.
-    rows = sorted((digest, block_id, position) for position, digest in enumerate(hashes))
-    tx.connection.exec_driver_sql("INSERT OR REPLACE INTO record_hashes VALUES (?, ?, ?)", rows)
+    for positions in _in_index_order(hashes):
+        rows = ",".join(["(?, ?, ?)"] * len(positions))
+        values = [each for at in positions for each in (hashes[at], block_id, at)]
+        query = f"INSERT OR REPLACE INTO record_hashes VALUES {rows}"
+        tx.connection.exec_driver_sql(query, tuple(values))
+
+
+def _in_index_order(hashes: Sequence[bytes]) -> Iterator[list[int]]:
+    """Indices, a query's worth at a time, that walk the table once instead of leaping about."""
+    import numpy as np  # The operator's commands load this module, and must start quickly.
+
+    order = np.array(hashes, "S8").view(">u8").argsort()
+    for start in range(0, len(order), _HASHES_PER_QUERY):
+        yield order[start : start + _HASHES_PER_QUERY].tolist()

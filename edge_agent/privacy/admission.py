@@ -37,8 +37,8 @@ class Verdict:
 
 
 def judge(tx: Transaction, hashes: Sequence[bytes], tier: Tier) -> Verdict:
-    first_seen = {digest: index for index, digest in reversed(list(enumerate(hashes)))}
-    known = records.locate(tx, sorted(first_seen))
+    first_seen = dict(zip(reversed(hashes), reversed(range(len(hashes))), strict=True))
+    known = records.locate(tx, hashes)
     blocks = {block.id: block for block in tx.all(schema.blocks)}
     laxer = {block.id for block in blocks.values() if Tier(block.tier).rank < tier.rank}
     verdict = Verdict(duplicates=len(hashes) - len(first_seen))

@@ -1,8 +1,9 @@
 """A data file or folder, read and checked, on its way to becoming a block."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,14 @@ class Dataset:
     def name(self, index: int) -> str:
         return str(self.sources[index]) if self.form.encoding == "image" else f"record {index + 1}"
 
-    def encoded(self, indices: Iterable[int]) -> Iterator[bytes]:
-        return (self.form.encode(self.sources[index], self.targets[index]) for index in indices)
+    def encoded(self, indices: Sequence[int]) -> Iterator[bytes]:
+        if self.form.encoding != "array":
+            return (self.form.encode(self.sources[at], self.targets[at]) for at in indices)
+        at_once = 1 + _VALUES_AT_ONCE // max(1, self.sources[0].size)
+        spans = (np.array(indices[at : at + at_once]) for at in range(0, len(indices), at_once))
+        return chain.from_iterable(
+            self.form.encode_rows(self.sources[some], self.targets[some]) for some in spans
+        )
 
     def hashes(self, key: bytes) -> list[bytes]:
         """Of the values alone, so that no other file type, dtype or label hides a copy."""

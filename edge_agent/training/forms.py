@@ -48,14 +48,18 @@ class Form:
         return np.dtype(fields)
 
     def encode(self, source: Any, target: NDArray[Any]) -> bytes:
-        """`source` is an array, or the path of an image."""
+        """`source` is a `tensor`'s array, or the path of an `image`."""
         if self.encoding == "image":
             body: bytes = source.read_bytes()
-        elif self.encoding == "tensor":
-            body = cbor2.dumps([source.dtype.str, source.shape, source.tobytes()])
         else:
-            body = source.tobytes()
+            body = cbor2.dumps([source.dtype.str, source.shape, source.tobytes()])
         return target.tobytes() + body
+
+    def encode_rows(self, inputs: NDArray[Any], targets: NDArray[Any]) -> list[bytes]:
+        rows = np.empty(len(inputs), self._row)
+        rows["input"], rows["target"] = inputs, targets
+        encoded: list[bytes] = rows.view(f"V{self._row.itemsize}").tolist()
+        return encoded
 
     def mapped(self, path: Path, count: int) -> Tensor:
         """An `array` block, as a row of bytes for each record."""

@@ -93,8 +93,9 @@ def _descend(
             updates.abandon_run(home, tx, "its records were removed")
     if not rates:
         raise Refused("the interrupted run's records were removed, so it was abandoned")
-    progress = np.zeros_like(weights) if saved is None else np.frombuffer(saved, "<f4")
+    progress = np.zeros(len(weights), "<f4") if saved is None else np.frombuffer(saved, "<f4")
     descent = learner.descend(run, rates, weights, progress)
+    del weights, saved, progress  # each is the size of the model
 
     first_step = saved_at = looked_at = home.clock().uptime
     for done in range(run.steps_done + 1, run.steps + 1):
@@ -124,6 +125,7 @@ def _descend(
 
     change = descent.change()
     train_seconds = home.clock().uptime - first_step
+    del descent
     report = _finish(home, run, base, change, began)
     return True, report | {"steps": run.steps, "train_seconds": train_seconds}
 
