@@ -121,6 +121,18 @@ def signal_cnn() -> nn.Module:
     )
 
 
+class Recurrent(nn.Module):
+    """An LSTM of width 64 on 32 moments of 8 values: 19,594 parameters."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.memory = nn.LSTM(8, 64, batch_first=True)
+        self.head = nn.Linear(64, CLASSES)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.memory(x)[0][:, -1])
+
+
 class _Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -176,5 +188,6 @@ WORKLOADS = {
     "transformer": Workload(small_transformer, (TOKENS,), 4, tokens=True),
     "table-mlp": Workload(table_mlp, (40,), 800, batch_size=64, standard=False),
     "signal-cnn": Workload(signal_cnn, (2, 256), 10, batch_size=1024, standard=False),
+    "lstm": Workload(Recurrent, (32, 8), 20, standard=False),
     "frozen-resnet": Workload(FrozenResNet, (3, 64, 64), 12, standard=False),
 }

@@ -25,6 +25,7 @@ import numpy as np
 import torch
 from models import WORKLOADS, Workload
 from opacus import PrivacyEngine
+from opacus.validators import ModuleValidator
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -59,8 +60,10 @@ Timer = Callable[[], float]
 
 
 def make_step(model: nn.Module, inputs: Tensor, targets: Tensor, opacus_mode: str | None) -> Step:
-    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.01)
     loss = nn.CrossEntropyLoss()
+    if opacus_mode is not None and not ModuleValidator.is_valid(model):
+        model = ModuleValidator.fix(model)  # It has an LSTM of its own.
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.01)
     if opacus_mode is not None:
         model, optimizer, *rest = PrivacyEngine(accountant="rdp").make_private(
             module=model,

@@ -32,7 +32,7 @@ def linear(tape: Tape, input: Tensor, weight: Tensor, bias: Tensor | None = None
         output = torch.mm(weights, rows.T).T.contiguous() + offsets
     else:
         output = functional.linear(rows, weights, offsets)
-    _watch_linear(tape, output, rows, weight, bias)
+    watch_linear(tape, output, rows, weight, bias)
     return tape.wrap(output.view(*stacked.shape[:-1], -1))
 
 
@@ -77,7 +77,7 @@ def convolution(
         # than oneDNN, which must compile its kernels anew for each size of batch.
         patches = window.patches(images)
         flat = functional.linear(patches.flatten(0, 2), kernels.movedim(1, -1).flatten(1), offsets)
-        _watch_linear(tape, flat, patches, weight, bias)
+        watch_linear(tape, flat, patches, weight, bias)
         output = flat.view(*patches.shape[:3], outputs).movedim(-1, 1)
     else:
         output = torch.conv2d(images, kernels, offsets, window.stride, pads, gaps, groups)
@@ -155,7 +155,7 @@ def mean(
     if options or not dim or input.dtype != torch.float32 or 0 in (input.dim(), input.numel()):
         return None
     stacked = tape.unwrap(input)
-    dims = [each + 1 if each >= 0 else each for each in ([dim] if isinstance(dim, int) else dim)]
+    dims = [1 + each % input.dim() for each in ([dim] if isinstance(dim, int) else dim)]
     total = stacked.sum(dims, keepdim)
     return tape.wrap(total / (stacked.numel() / total.numel()))
 
@@ -180,7 +180,7 @@ def cross_entropy(
     return tape.wrap(torch.unflatten(losses, 0, scores.shape[:2]))
 
 
-def _watch_linear(
+def watch_linear(
     tape: Tape, output: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None
 ) -> None:
     records, shape = tape.records, weight.shape

@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from edge_agent.training.clipping import layers, norms
+from edge_agent.training.clipping import layers, norms, recurrent
 from edge_agent.training.clipping.gradients import Gradients
 from edge_agent.training.clipping.tape import Tape
 
 # Runs the model and the loss on a batch of one record. The values it returns are summed.
 RecordLoss = Callable[[Tensor, Tensor], Tensor]
 
-_RULES: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
+_RULES: dict[Callable[..., Any], Callable[..., Any]] = {
     functional.linear: layers.linear,
     functional.conv1d: layers.convolution,
     functional.conv2d: layers.convolution,
@@ -36,6 +36,10 @@ _RULES: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
     functional.group_norm: norms.group_norm,
     functional.batch_norm: norms.batch_norm,
     functional.instance_norm: norms.instance_norm,
+    torch.lstm: partial(recurrent.layer, cell=recurrent.lstm_cell),
+    torch.gru: partial(recurrent.layer, cell=recurrent.gru_cell),
+    torch.rnn_tanh: partial(recurrent.layer, cell=recurrent.plain_cell(torch.tanh)),
+    torch.rnn_relu: partial(recurrent.layer, cell=recurrent.plain_cell(torch.relu)),
 }
 
 # Lets the rules reach the linear layers inside attention. Without it they take the general way.

@@ -50,7 +50,7 @@ class Tape:
     def __exit__(self, *error: object) -> None:
         _functorch._vmap_decrement_nesting()
 
-    def outside(self, rule: Callable[..., Tensor | None], *args: Any, **kwargs: Any) -> Any:
+    def outside(self, rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a rule with vmap set aside, which taxes even the operations that it leaves alone.
 
         So a rule may ask a tensor of the model's for its shape, but must `unwrap` it to compute.

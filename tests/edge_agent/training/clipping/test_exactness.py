@@ -14,7 +14,7 @@ from tests.edge_agent.training.clipping.zoo import Case, Net, reference, relativ
 
 CASES = zoo.ONE_PASS | zoo.ONE_AT_A_TIME
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:LSTM with proj")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -56,7 +56,7 @@ def test_no_record_moves_the_sum_by_more_than_the_clipping_norm(name):
         assert (clipper.clipped_sum(hostile, targets, 1.0) - without).norm() <= 1 + slack
 
 
-@pytest.mark.parametrize("name", ["mlp", "cnn", "sequence, ghost", "lstm"])
+@pytest.mark.parametrize("name", ["mlp", "cnn", "sequence, ghost", "lstm", "lstm, projected"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_record_that_is_not_finite_contributes_zero(name, value):
     _, clipper = CASES[name].prepare()
@@ -176,14 +176,14 @@ def test_a_bare_squeeze_works_on_one_record():
     assert relative_error(clipper.clipped_sum(inputs, targets, 0.3), expected) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["cnn", "lstm"])
+@pytest.mark.parametrize("name", ["cnn", "lstm", "lstm, projected"])
 def test_an_empty_batch_gives_zeros(name):
     model, clipper = CASES[name].prepare()
     found = clipper.clipped_sum(*CASES[name].batch(0), 1.0)
     assert torch.equal(found, torch.zeros(sum(p.numel() for p in model.parameters())))
 
 
-@pytest.mark.parametrize("name", ["cnn", "batch norm", "embedding", "lstm"])
+@pytest.mark.parametrize("name", ["cnn", "batch norm", "embedding", "lstm", "lstm, projected"])
 def test_chunks_new_weights_and_the_callers_modes_do_not_disturb_the_sum(name):
     case = CASES[name]
     model, clipper = case.prepare()

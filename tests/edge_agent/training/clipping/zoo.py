@@ -126,6 +126,18 @@ def encoder(**options):
     return nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, **options)
 
 
+def recurrent(kind, **options):
+    def build():
+        return headed(Net(lambda m, x: m.a(x)[0], a=kind(6, 4, batch_first=True, **options)))
+
+    return Case(build, (5, 6))
+
+
+def packed(model, x):
+    sequences = nn.utils.rnn.pack_padded_sequence(x, [2] * len(x), batch_first=True)
+    return model.a(sequences)[1][0][0]
+
+
 class Double(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -255,6 +267,26 @@ ONE_PASS = {
     "masked attention": square(
         lambda m, x: F.scaled_dot_product_attention(m.a(x), m.b(x), x, x[..., :4]), (2, 4, 6)
     ),
+    "lstm": recurrent(nn.LSTM),
+    "lstm, deep, both ways": recurrent(nn.LSTM, num_layers=2, bidirectional=True),
+    "lstm, input frozen": Case(
+        lambda: frozen(recurrent(nn.LSTM, bias=False).build(), "0.a.weight_ih_l0"), (5, 6)
+    ),
+    "gru": recurrent(nn.GRU),
+    "gru, deep, both ways": recurrent(nn.GRU, num_layers=2, bidirectional=True, bias=False),
+    "gru, time first, learned start": square(
+        lambda m, x: m.c(x.transpose(0, 1), m.start.expand(2, len(x), 4))[1].transpose(0, 1),
+        (5, 6),
+        c=nn.GRU(6, 4, 2),
+        start=nn.Parameter(torch.ones(2, 1, 4)),
+    ),
+    "lstm, records of several sequences": square(
+        lambda m, x: m.c(x.flatten(0, 1))[1][1][-1].view(len(x), -1),
+        (2, 5, 6),
+        c=nn.LSTM(6, 4, batch_first=True),
+    ),
+    "rnn": recurrent(nn.RNN),
+    "rnn, relu": recurrent(nn.RNN, nonlinearity="relu"),
     "bfloat16 conv": Case(lambda: cnn()[:2].extend(headed()), (2, 8, 8), dtype=torch.bfloat16),
     "float64": Case(cnn, (2, 8, 8), dtype=torch.float64),
     "bfloat16": Case(mlp, dtype=torch.bfloat16),
@@ -265,7 +297,6 @@ ONE_AT_A_TIME = {
     "branch on data": square(lambda m, x: m.a(x) if x.abs().max() < 50 else m.b(x)),
     "custom function": square(lambda m, x: Double.apply(m.a(x))),
     "embedding by frequency": embedding(scale_grad_by_freq=True),
-    "lstm": Case(
-        lambda: headed(Net(lambda m, x: m.a(x)[0], a=nn.LSTM(6, 4, batch_first=True))), (3, 6)
-    ),
+    "lstm, projected": recurrent(nn.LSTM, proj_size=2),
+    "lstm, packed": Case(lambda: headed(Net(packed, a=nn.LSTM(6, 4))), (3, 6)),
 }
