@@ -63,7 +63,7 @@ def _cut_short(path: Path) -> OSError:
 
 def locate(tx: Transaction, hashes: Sequence[bytes]) -> dict[bytes, tuple[int, int]]:
     """The block and position of each hash that has been seen before."""
-    found = {}
+    found: dict[bytes, tuple[int, int]] = {}
     for indices in _in_index_order(hashes):
         query = f"SELECT * FROM record_hashes WHERE hash IN ({','.join('?' * len(indices))})"
         rows = tx.connection.exec_driver_sql(query, tuple(hashes[index] for index in indices))
