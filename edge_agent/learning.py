@@ -56,6 +56,12 @@ class Scores:
     doubts: Floats | None = None
 
     @property
+    def mean(self) -> float:
+        """Of the scores that are finite."""
+        finite = self.scores[np.isfinite(self.scores)]
+        return float(finite.mean()) if len(finite) else -np.inf
+
+    @property
     def summary(self) -> float:
         """The mean, as people read it: a loss is shown as a loss."""
         return float((self.losses if self.measure == "loss" else self.scores).mean())
@@ -77,6 +83,8 @@ class Learner(Protocol):
     ) -> Descent: ...
 
     def score(self, values: Floats, stocks: Sequence[Stock], most: int) -> Scores: ...
+
+    def class_count(self, stock: Stock) -> int: ...
 
     def downhill(
         self, values: Floats, stock: Stock, positions: NDArray[np.int64], clip_norm: float

@@ -23,6 +23,11 @@ def planned_noise(settings: Settings, parameters: int) -> float:
     return _LIFETIME_NOISE / math.sqrt(runs * math.sqrt(parameters))
 
 
+def update_noise(settings: Settings, parameters: int) -> float:
+    """The same in an update as sent, which also holds its own and its predecessor's rounding."""
+    return planned_noise(settings, parameters) * math.sqrt(1 + settings.codec.uplink_step**2 / 6)
+
+
 def learning_rate(
     settings: Settings, parameters: int, noise_multiplier: float, batch: float
 ) -> float:

@@ -95,7 +95,8 @@ class Codec(Section):
 class Aggregation(Section):
     rule: Annotated[Literal["mean", "trimmed-mean", "median", "multi-krum"], Word] = "mean"
     tolerate: Count = 1
-    weights: Annotated[Literal["records", "equal"], Word] = "records"
+    weights: Annotated[Literal["records", "equal", "quality"], Word] = "records"
+    judge: bool = True
     rounds: Annotated[Literal["buffered", "synchronous"], Word] = "buffered"
     buffer: Count = 5
     max_wait: Duration = 12 * HOUR

@@ -63,14 +63,17 @@ class FakeClock:
 
 
 class Bench:
-    def __init__(self, folder, recipe=RECIPE, *, real_time=False, **settings):
+    def __init__(self, folder, recipe=RECIPE, *, real_time=False, holdout=None, **settings):
         self.folder, self._names = folder, itertools.count()
         self.clock = system_clock if real_time else FakeClock()
         folder.mkdir(exist_ok=True)
         self.recipe = folder / "recipe.py"
         self.recipe.write_text(recipe)
         self.hub = self.home("hub")
-        recipes.found(self.hub, self.recipe, {"link": {"listen": "127.0.0.1:0"}} | settings)
+        if holdout:
+            np.savez(folder / "holdout.npz", x=holdout[0], y=holdout[1])
+        settings = {"link": {"listen": "127.0.0.1:0"}} | settings
+        recipes.found(self.hub, self.recipe, settings, holdout and folder / "holdout.npz")
 
     def home(self, name):
         return Home(self.folder / name, self.clock, durable=False)

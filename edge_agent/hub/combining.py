@@ -30,26 +30,28 @@ def combine(
 ) -> tuple[Floats, set[bytes]]:
     """The change, and the agents that the rule left out. `shares` add up to 1."""
     if settings.rule == "mean":
-        return _mean(home, sound, shares, longest, parameters), set()
+        return mean(home, sound, shares, longest, parameters), set()
     return _robust(home, settings, sound, shares, longest, parameters)
 
 
 def longest_norm(home: Home, settings: Settings, sound: Sequence[Sound], parameters: int) -> float:
     """The norm to which updates are clipped."""
+    longest = rates.longest_update(settings, parameters)
+    return min(longest, _LONGEST_NORM * usual_norm(home, settings.aggregation, sound) or longest)
+
+
+def usual_norm(home: Home, settings: Aggregation, sound: Sequence[Sound]) -> float:
     with home.read() as tx:
         recent = tx.latest(schema.updates, _NORMS_REMEMBERED, state="counted")
-    seen = [(update.peer_id, update.norm) for update in recent]
+    seen: list[tuple[bytes, float]] = [(update.peer_id, update.norm) for update in recent]
     seen += [(each.update.peer_id, each.norm) for each in sound]
-    if settings.aggregation.rule == "mean":
-        usual: float = median_low(norm for _, norm in seen)
-    else:
-        # One say an agent, or a flood of tiny updates from one would clip all others to nothing.
-        norms: dict[bytes, list[float]] = {}
-        for peer_id, norm in seen:
-            norms.setdefault(peer_id, []).append(norm)
-        usual = median_low(map(median_low, norms.values()))
-    longest = rates.longest_update(settings, parameters)
-    return min(longest, _LONGEST_NORM * usual or longest)
+    if settings.rule == "mean":
+        return median_low(norm for _, norm in seen)
+    # One say an agent, or a flood of tiny updates from one would clip all others to nothing.
+    norms: dict[bytes, list[float]] = {}
+    for peer_id, norm in seen:
+        norms.setdefault(peer_id, []).append(norm)
+    return median_low(map(median_low, norms.values()))
 
 
 def _robust(
@@ -65,7 +67,7 @@ def _robust(
     own: dict[bytes, list[Sound]] = {peer_id: [] for peer_id in agents}
     for each in sound:
         own[each.update.peer_id].append(each)
-    rows = (_mean(home, own[peer_id], {peer_id: 1.0}, longest, parameters) for peer_id in agents)
+    rows = (mean(home, own[peer_id], {peer_id: 1.0}, longest, parameters) for peer_id in agents)
     try:
         # In the home, since the system's temporary folder is often in memory. It has no name, so
         # a crash leaves nothing behind.
@@ -78,7 +80,7 @@ def _robust(
     return change, {agents[row] for row in left_out}
 
 
-def _mean(
+def mean(
     home: Home, sound: Sequence[Sound], shares: dict[bytes, float], longest: float, parameters: int
 ) -> Floats:
     """Clipped and discounted updates, averaged by records within an agent and by shares across."""
@@ -88,8 +90,9 @@ def _mean(
     total = np.zeros(parameters, np.float32)
     for each in sound:
         peer_id = each.update.peer_id
-        # Staleness is left out of the divisor, or a lone old update would count in full.
+        # Discounts are left out of the divisor, or a lone old update would count in full.
         share = shares[peer_id] * each.update.records / records[peer_id]
-        scale = share * rounds.freshness(each.staleness) * longest / max(each.norm, longest)
+        share *= rounds.freshness(each.staleness) * each.quality
+        scale = share * longest / max(each.norm, longest)
         total += np.float32(scale) * screening.values(home, each.update, parameters)
     return total

@@ -211,5 +211,9 @@ def _active(
         member
         for member in members
         if member.peer_id in contributors
-        or (member.runs_left != 0 and now.since(Instant(*member.last_reported)) < patience)
+        or (
+            member.runs_left != 0
+            and member.distrusted_at is None
+            and now.since(Instant(*member.last_reported)) < patience
+        )
     ]

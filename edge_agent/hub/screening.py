@@ -23,6 +23,7 @@ class Sound:
     staleness: float
     norm: float
     variance: float
+    quality: float = 1.0
 
 
 def screen(home: Home, updates: Sequence[Row], newest: Row, parameters: int) -> list[Sound]:

@@ -55,6 +55,7 @@ class Model(Section):
     recipe: File | None = None
     data: File | None = None
     test_data: File | None = None
+    holdout: File | None = None
     label: str | None = None
     dirichlet: Positive = 1.0
     run_time: Duration = 120.0
@@ -63,7 +64,8 @@ class Model(Section):
     def _one_kind(self) -> Self:
         if (self.parameters is None) == (self.recipe is None):
             raise ValueError("give either parameters, or recipe with data")
-        if (self.recipe is None) != (self.data is None) or (self.test_data and not self.recipe):
+        scored = self.test_data or self.holdout
+        if (self.recipe is None) != (self.data is None) or (scored and not self.recipe):
             raise ValueError("recipe and data go together")
         return self
 

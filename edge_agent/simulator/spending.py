@@ -31,6 +31,9 @@ class WatchedLearner:
     def examine(self, stocks: Sequence[Stock]) -> object:
         return self._inner.examine(stocks)
 
+    def class_count(self, stock: Stock) -> int:
+        return self._inner.class_count(stock)
+
     def downhill(self, values: Floats, stock: Stock, positions: Any, clip_norm: float) -> Floats:
         raise self._host.world.broken("privacy", f"{self._host.name} took a step with no noise")
 

@@ -96,6 +96,9 @@ class _NoiseLearner:
         nothing = np.zeros(0, np.float32)
         return Scores("accuracy", nothing, nothing, bool(np.isfinite(values).all()))
 
+    def class_count(self, stock: Stock) -> int:
+        return 0
+
     def downhill(self, values: Floats, stock: Stock, positions: Any, clip_norm: float) -> Floats:
         return np.zeros_like(values)
 
@@ -117,7 +120,7 @@ class RealRecipe:
     def __init__(self, model: Model, agents: int, seed: int) -> None:
         assert model.recipe
         assert model.data
-        self._file, self._seed = model.recipe, seed
+        self._file, self._model, self._seed = model.recipe, model, seed
         self._learners: dict[Path, RecipeLearner] = {}
         recipe, generator = Recipe.from_file(model.recipe), np.random.default_rng(seed)
         self._data = read_dataset(recipe, model.data, model.label, None)
@@ -140,7 +143,8 @@ class RealRecipe:
         self._shards = [order[owners == agent] for agent in range(agents)]
 
     def found(self, hub: Home, settings: dict[str, Any]) -> None:
-        recipes.found(hub, self._file, settings, seed=self._seed)
+        holdout, label = self._model.holdout, self._model.label
+        recipes.found(hub, self._file, settings, holdout, label, seed=self._seed)
 
     def join(self, home: Home, grant: Path, hub_address: str) -> None:
         recipes.join(home, grant, self._file, hub_address)

@@ -121,8 +121,7 @@ class RecipeLearner:
         first = dataset.inputs([0])
         feeder = Feeder.fit(self.recipe, self.model, dataset.form, first, dataset.targets[:1])
         if self.recipe.own_loss is None and feeder.whole_targets:
-            with torch.no_grad(), evaluating(self.model):
-                outputs = self.model(feeder.synthetic(1)[0]).shape[1]
+            outputs = self._outputs(feeder).shape[1]
             if not 0 <= dataset.targets.min() <= dataset.targets.max() < outputs:
                 worst = (
                     dataset.targets.max() if dataset.targets.min() >= 0 else dataset.targets.min()
@@ -160,6 +159,15 @@ class RecipeLearner:
             first = form.read(stock.path, [0])
             self._feeders[form] = Feeder.fit(self.recipe, self.model, form, *first)
         return self._feeders[form]
+
+    def class_count(self, stock: Stock) -> int:
+        """A lone output is the second of two classes."""
+        return max(2, self._outputs(self.fit(stock)).numel())
+
+    def _outputs(self, feeder: Feeder) -> Tensor:
+        with torch.no_grad(), evaluating(self.model):
+            output: Tensor = self.model(feeder.synthetic(1)[0])
+        return output
 
     @torch.no_grad()
     def _score(self, module: nn.Module, values: Floats, batches: Iterator[Batch]) -> Scores:

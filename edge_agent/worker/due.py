@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 
 from edge_agent.agent import deployment, planner
-from edge_agent.hub import aggregation, publishing
-from edge_agent.learning import Learner, Stock
-from edge_agent.node import versions
+from edge_agent.hub import aggregation, holdout, publishing
+from edge_agent.hub.holdout import HeldOut
+from edge_agent.learning import Learner
 from edge_agent.node.home import Home, is_hub, is_relay, require_top
 from edge_agent.relay import uplink
 from edge_agent.worker import runs, trial
-from store import models, schema
+from store import models
 
 
 def do_due_work(home: Home, make_learner: Callable[[], Learner]) -> Iterator[None]:
@@ -45,7 +45,7 @@ def aggregate(home: Home, make_learner: Callable[[], Learner], *, forced: bool) 
         require_top(tx)
         if publishing.is_behind_its_agents(tx):
             publishing.republish(home, tx, models.newest(tx).number, "renumbered after a restore")
-    number = aggregation.close_round(home, forced=forced)
+    number = aggregation.close_round(home, HeldOut.of(home, make_learner), forced=forced)
     if number is not None:
         score_on_holdout(home, make_learner)
     return number
@@ -62,12 +62,8 @@ def roll_back(home: Home, make_learner: Callable[[], Learner], version: int) -> 
 
 def score_on_holdout(home: Home, make_learner: Callable[[], Learner]) -> None:
     with home.read() as tx:
-        if (holdout := tx.fact("holdout")) is None:
-            return
         newest = models.newest(tx)
-        weights = versions.load(tx, newest).weights()
-    stock = Stock.held_out(home.paths.records, holdout)
-    found = make_learner().score(weights, [stock], stock.size)
-    with home.write() as tx:
-        tx.set_fact("measure", found.measure)
-        tx.update(schema.versions, {"number": newest.number}, score=found.summary)
+    if newest.score is None and (held_out := HeldOut.of(home, make_learner)):
+        found = held_out.newest
+        with home.write() as tx:
+            holdout.keep_scores(tx, newest.number, found)

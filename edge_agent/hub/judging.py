@@ -1,0 +1,106 @@
+"""Judging each agent over time, and setting aside the updates of those that do harm.
+
+One update says little under DP noise, so the evidence adds up as a CUSUM (Page, 1954): suspicion
+rises with harm beyond chance, and falls otherwise. At 1 an agent is distrusted. Its updates are
+still measured, and it is trusted again once they have helped for long enough to bring that to 0.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from edge_agent.hub import alerts, combining, effects, history, intake
+from edge_agent.hub.holdout import HeldOut
+from edge_agent.hub.screening import Sound
+from edge_agent.node.home import Home
+from edge_agent.settings import Settings
+from store import schema
+from store.transaction import Row, Transaction
+
+# In standard errors. The held-out sample's error is the same each round, so it must not add up.
+_CHANCE, _ENOUGH = 2.0, 4.0
+_MOST_SUSPICION, _MOST_FORGIVEN = 2.0, 0.5
+_SET_ASIDE = "the hub distrusts this agent, whose updates did harm on its held-out set"
+
+
+def review(
+    home: Home,
+    settings: Settings,
+    held_out: HeldOut | None,
+    sound: Sequence[Sound],
+    parameters: int,
+) -> list[Sound]:
+    """Measure each update once, and return those that may count. The others leave the buffer."""
+    aggregation, judged = settings.aggregation, bool(held_out and settings.aggregation.judge)
+    cosines, found = {}, {}
+    if fresh := [each for each in sound if each.update.variance is None]:
+        cosines = history.cosines(home, sound, parameters)
+        if held_out and (judged or aggregation.weights == "quality"):
+            found = effects.measure(home, held_out, fresh, settings.training.clip_norm, parameters)
+
+    with home.write() as tx:
+        if held_out and not judged:
+            tx.update(schema.members, {}, suspicion=None, distrusted_at=None)
+        for each in fresh:
+            effect, peer_id = found.get(each.update.id), each.update.peer_id
+            _record(home, tx, each, cosines.get(each.update.id), effect, parameters)
+            if judged and effect is not None:
+                allowed = _CHANCE if _member(tx, peer_id).distrusted_at is None else 0.0
+                suspect(home, tx, peer_id, (-effect - allowed) / _ENOUGH)
+        kept = []
+        for each in sound:
+            if _member(tx, each.update.peer_id).distrusted_at is None:
+                kept.append(each)
+            elif waiting := tx.find(schema.updates, id=each.update.id, state=intake.BUFFERED):
+                intake.conclude(home, tx, waiting, "refused", _SET_ASIDE)
+    if aggregation.weights == "quality" and kept:
+        usual = combining.usual_norm(home, aggregation, kept)
+        with home.read() as tx:
+            return [
+                replace(each, quality=history.quality(tx, each, usual, parameters)) for each in kept
+            ]
+    return kept
+
+
+def suspect(home: Home, tx: Transaction, peer_id: bytes, evidence: float) -> None:
+    """Add evidence against an agent, or for it if negative."""
+    member, where = _member(tx, peer_id), {"peer_id": peer_id}
+    suspicion = (member.suspicion or 0.0) + max(evidence, -_MOST_FORGIVEN)
+    tx.update(schema.members, where, suspicion=min(_MOST_SUSPICION, max(0.0, suspicion)))
+    if member.distrusted_at is None and suspicion >= 1:
+        tx.update(schema.members, where, distrusted_at=home.clock().wall)
+        news = "is distrusted: its updates harm the held-out set, and are set aside until they help"
+        _alert(home, tx, peer_id, alerts.Kind.DISTRUSTED, news)
+    elif member.distrusted_at is not None and suspicion <= 0:
+        tx.update(schema.members, where, distrusted_at=None)
+        _alert(home, tx, peer_id, alerts.Kind.TRUSTED, "is trusted again, since its updates help")
+
+
+def _record(
+    home: Home,
+    tx: Transaction,
+    sound: Sound,
+    cosine: float | None,
+    effect: float | None,
+    parameters: int,
+) -> None:
+    where, peer_id = {"id": sound.update.id}, sound.update.peer_id
+    earlier = history.recent(tx, peer_id)
+    tx.update(
+        schema.updates,
+        where,
+        norm=sound.norm,
+        variance=sound.variance,
+        cosine=cosine,
+        effect=effect,
+    )
+    if changes := "; ".join(history.changes(earlier, tx.get(schema.updates, **where), parameters)):
+        _alert(home, tx, peer_id, alerts.Kind.CHANGED, f"has changed: {changes}")
+
+
+def _member(tx: Transaction, peer_id: bytes) -> Row:
+    return tx.get(schema.members, peer_id=peer_id)
+
+
+def _alert(home: Home, tx: Transaction, peer_id: bytes, kind: alerts.Kind, news: str) -> None:
+    name = tx.get(schema.peers, node_id=peer_id).name
+    alerts.add(home, tx, kind, f"{name} {news}", peer_id)
