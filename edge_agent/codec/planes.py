@@ -4,6 +4,10 @@ Each chunk's magnitudes lose `shift` low bits, which go as they are. Plane k the
 value that is at least k, whether it is above k; so planes shrink as they rise, and each has one
 skew for zstd's Huffman stage to exploit. Rare values past the last plane go as 32-bit numbers.
 Last come the signs of what is not zero.
+
+Huffman spends at least a bit on each byte of a plane, which is too much for a chunk that is nearly
+all zeros. Such a chunk goes as the gaps between its other values, and their magnitudes, each
+coded as above.
 """
 
 from collections.abc import Iterator
@@ -15,10 +19,12 @@ from numpy.typing import NDArray
 from edge_agent.errors import BadInput
 
 Integers = NDArray[np.int32]
+_Reader = zstandard.ZstdDecompressionReader
 
 LARGEST = 2**30 - 1
 _CHUNK = 1 << 20
 _PLANES = 24
+_SPARSE, _SPARSE_SHARE = 255, 0.15  # a first byte that is no shift
 # A zstd block has a header and a code table of its own, which a short plane cannot repay.
 _OWN_BLOCK_BYTES = 160
 _FORMAT = zstandard.FORMAT_ZSTD1_MAGICLESS
@@ -55,9 +61,21 @@ def unpack(data: bytes, count: int) -> Integers:
 
 
 def _parts(values: Integers) -> Iterator[bytes]:
-    magnitudes = np.abs(values)
+    places = np.flatnonzero(values)
+    others = values[places]
+    if len(places) < _SPARSE_SHARE * len(values):
+        yield bytes([_SPARSE]) + len(places).to_bytes(3)
+        if len(places):
+            yield from _planes(np.diff(places, prepend=-1).astype(np.int32) - 1)
+            yield from _planes(np.abs(others) - 1)
+    else:
+        yield from _planes(np.abs(values))
+    yield np.packbits(others < 0).tobytes()
+
+
+def _planes(magnitudes: Integers) -> Iterator[bytes]:
     # The median, because a few small tensors on fine steps must not set the shift for all.
-    shift = max(0, int(np.median(magnitudes[:: 1 + len(values) // 4096])).bit_length() - 1)
+    shift = max(0, int(np.median(magnitudes[:: 1 + len(magnitudes) // 4096])).bit_length() - 1)
     yield bytes([shift])
     rising = magnitudes >> shift
     for plane in range(_PLANES):
@@ -69,34 +87,51 @@ def _parts(values: Integers) -> Iterator[bytes]:
     yield rising.astype("<u4").view(np.uint8).reshape(-1, 4).T.tobytes()
     for bit in range(shift):
         yield np.packbits((magnitudes >> bit) & 1).tobytes()
-    yield np.packbits(values.compress(magnitudes > 0) < 0).tobytes()
 
 
-def _chunk(reader: zstandard.ZstdDecompressionReader, count: int) -> Integers:
-    def take(size: int) -> NDArray[np.uint8]:
-        data = reader.read(size)
-        if len(data) < size:
-            raise ValueError("it ends early")
-        return np.frombuffer(data, np.uint8)
+def _chunk(reader: _Reader, count: int) -> Integers:
+    if (first := _take(reader, 1)[0]) != _SPARSE:
+        values = _magnitudes(reader, first, count)
+        places = np.flatnonzero(values)
+    else:
+        values, others = np.zeros(count, np.int32), int.from_bytes(_take(reader, 3))
+        if others == 0:
+            return values
+        gaps = _magnitudes(reader, _take(reader, 1)[0], min(others, count))
+        places = np.cumsum(gaps + 1, dtype=np.int64) - 1
+        if others > count or places[-1] >= count:
+            raise ValueError("it is too long")
+        values[places] = _magnitudes(reader, _take(reader, 1)[0], others) + 1
+    values[places.compress(_bits(reader, len(places)))] *= -1
+    return values
 
-    def bits(size: int) -> NDArray[np.bool_]:
-        return np.unpackbits(take((size + 7) // 8), count=size).view(np.bool_)
 
-    shift = int(take(1)[0])
+def _magnitudes(reader: _Reader, shift: int, count: int) -> Integers:
     values = np.zeros(count, np.int32)
     rising = np.arange(count)
     for plane in range(_PLANES):
         if not len(rising):
             break
-        rising = rising.compress(bits(len(rising)))
+        rising = rising.compress(_bits(reader, len(rising)))
         values[rising] = plane + 1
-    escaped = np.ascontiguousarray(take(4 * len(rising)).reshape(4, -1).T).view("<u4").ravel()
+    columns = np.frombuffer(_take(reader, 4 * len(rising)), np.uint8).reshape(4, -1)
+    escaped = np.ascontiguousarray(columns.T).view("<u4").ravel()
     if shift > 29 or max(int(escaped.max(initial=0)), int(values.max())) << shift > LARGEST:
         raise ValueError("a value is out of range")
     values[rising] = escaped
     values <<= shift
     for bit in range(shift):
-        values |= bits(count).astype(np.int32) << bit
-    signed = np.flatnonzero(values)
-    values[signed.compress(bits(len(signed)))] *= -1
+        values |= _bits(reader, count).astype(np.int32) << bit
     return values
+
+
+def _bits(reader: _Reader, count: int) -> NDArray[np.bool_]:
+    packed = np.frombuffer(_take(reader, (count + 7) // 8), np.uint8)
+    return np.unpackbits(packed, count=count).view(np.bool_)
+
+
+def _take(reader: _Reader, size: int) -> bytes:
+    data = reader.read(size)
+    if len(data) < size:
+        raise ValueError("it ends early")
+    return data
