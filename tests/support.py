@@ -72,8 +72,12 @@ class Bench:
         self.hub = self.home("hub")
         if holdout:
             np.savez(folder / "holdout.npz", x=holdout[0], y=holdout[1])
+        self._holdout = holdout and folder / "holdout.npz"
+        self._found(self.hub, settings)
+
+    def _found(self, home, settings):
         settings = {"link": {"listen": "127.0.0.1:0"}} | settings
-        recipes.found(self.hub, self.recipe, settings, holdout and folder / "holdout.npz")
+        recipes.found(home, self.recipe, settings, self._holdout)
 
     def home(self, name):
         return Home(self.folder / name, self.clock, durable=False)
@@ -88,7 +92,7 @@ class Bench:
 
     def relay(self, name="relay", speaks_for=100, hub=None, **settings):
         home = self.home(name)
-        recipes.found(home, self.recipe, {"link": {"listen": "127.0.0.1:0"}} | settings)
+        self._found(home, settings)
         relay_enrol.init(home, name, self.folder / f"{name}.request")
         self.enrol(home, hub, speaks_for)
         return home

@@ -42,7 +42,7 @@ def init(
         str | None, typer.Option(metavar="HOST:PORT", help="0.0.0.0:4720 unless given.")
     ] = None,
     holdout: Annotated[
-        Path | None, typer.Option(metavar="DATA", help="Records to score versions on.")
+        Path | None, typer.Option(metavar="DATA", help="Records to judge agents and versions on.")
     ] = None,
     label: Label = None,
     authority: Authority = None,
@@ -60,6 +60,8 @@ def init(
     hub = in_worker(context, "Building the model", "found", settings=settings, label=label, **files)
     say(f"Made a hub for a model of {count(hub['parameters'], 'parameter')}.")
     say(f"Its fingerprint is {hub['fingerprint']}.")
+    if hub["gap"]:
+        say(f"Versions will be checked, but {hub['gap']}.", "! ")
     say("Next: `hub enroll` each agent's request, and `run`.")
 
 

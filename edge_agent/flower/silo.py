@@ -18,8 +18,10 @@ from edge_agent.errors import BadInput
 from edge_agent.flower import arrays
 from edge_agent.flower.arrays import Arrays
 from edge_agent.flower.permission import require_ungated_hub
-from edge_agent.hub import publishing, rounds
+from edge_agent.hub import alerts, publishing, rounds
+from edge_agent.hub.holdout import HeldOut
 from edge_agent.hub.publishing import Optimiser
+from edge_agent.hub.vetting import Standard
 from edge_agent.learning import Learner
 from edge_agent.node import versions
 from edge_agent.node.home import Home
@@ -102,7 +104,14 @@ def _take(home: Home, make_learner: Callable[[], Learner], model: Arrays) -> Flo
     point = Point.nearest(held.layout, held.steps, own + shift)
     if not starts and np.abs(point.integers).max() >= planes.LARGEST // 4:
         raise BadInput("Flower's model has values far too large for this fleet's lattice")
+    fault = None if starts else _fault(home, make_learner, point)
     with home.write() as tx:
+        if fault:
+            Account(result, account.accounted if account else own, given).save(tx)
+            alerts.add(
+                home, tx, alerts.Kind.WITHHELD, f"Flower's result was withheld, because {fault}"
+            )
+            return result
         Account(result, result, given).save(tx)
         if not starts:
             moved = replace(optimiser, master=optimiser.master + shift)
@@ -110,6 +119,14 @@ def _take(home: Home, make_learner: Callable[[], Learner], model: Arrays) -> Flo
     if not starts:
         due.score_on_holdout(home, make_learner)
     return result
+
+
+def _fault(home: Home, make_learner: Callable[[], Learner], point: Point) -> str | None:
+    with home.read() as tx:
+        judged = home.settings(tx).aggregation.judge
+    if judged and (held_out := HeldOut.of(home, make_learner)):
+        return Standard.of(held_out).fault(held_out.score(point.weights()))
+    return None
 
 
 def _own_weights(home: Home, tx: Transaction) -> Floats:

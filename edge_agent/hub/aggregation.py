@@ -10,7 +10,6 @@ from edge_agent.hub import (
     judging,
     publishing,
     rounds,
-    screening,
     withholding,
 )
 from edge_agent.hub.candidates import Maker
@@ -41,16 +40,11 @@ def close_round(home: Home, held_out: HeldOut | None, *, forced: bool) -> int | 
             return None
         newest, layout = models.newest(tx), versions.layout_of(tx)
 
-    sound = screening.screen(home, closing.updates, newest, layout.parameters)
-    sound = judging.review(home, settings, held_out, sound, layout.parameters)
+    closing, sound = judging.admit(home, held_out, closing)
     if not sound:
         return None
     longest = combining.longest_norm(home, settings, sound, layout.parameters)
     with home.read() as tx:
-        if not _still_buffered(tx, sound):
-            return None
-        # Read again, so that an agent that has just been distrusted keeps no share of the fleet.
-        closing = rounds.current(tx, settings.aggregation, now)
         start = versions.load(tx, newest).steps, Optimiser.of(tx, newest)
         fleet = closing.weights(settings.aggregation)
         taper = rounds.taper(tx, closing, settings, now)

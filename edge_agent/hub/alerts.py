@@ -14,6 +14,7 @@ class Kind(StrEnum):
     DISTRUSTED = "distrusted"
     TRUSTED = "trusted"
     WITHHELD = "withheld"
+    UNJUDGED = "unjudged"
     FORKED = "forked"
 
 

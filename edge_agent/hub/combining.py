@@ -1,5 +1,6 @@
 """Sound updates into one change: clipped, discounted by age, and combined by the fleet's rule."""
 
+import math
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -41,10 +42,15 @@ def longest_norm(home: Home, settings: Settings, sound: Sequence[Sound], paramet
 
 
 def usual_norm(home: Home, settings: Aggregation, sound: Sequence[Sound]) -> float:
+    """Of one agent's update."""
     with home.read() as tx:
         recent = tx.latest(schema.updates, _NORMS_REMEMBERED, state="counted")
-    seen: list[tuple[bytes, float]] = [(update.peer_id, update.norm) for update in recent]
-    seen += [(each.update.peer_id, each.norm) for each in sound]
+    measured = [(update, update.norm) for update in recent]
+    measured += [(each.update, each.norm) for each in sound]
+    # A relay's sum is mostly noise too, of which the mean of n agents keeps 1/√n.
+    seen: list[tuple[bytes, float]] = [
+        (each.peer_id, norm * math.sqrt(each.agents or 1)) for each, norm in measured
+    ]
     if settings.rule == "mean":
         return median_low(norm for _, norm in seen)
     # One say an agent, or a flood of tiny updates from one would clip all others to nothing.

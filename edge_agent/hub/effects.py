@@ -35,27 +35,24 @@ _RIDGE = 0.1
 
 def gap(held_out: HeldOut) -> str | None:
     """Why these records cannot judge agents. One with a class that they lack would look harmful."""
-    labels = held_out.newest.labels
+    labels, words = held_out.newest.labels, "agents are not judged, since the held-out set has"
     if labels is None:
-        enough = held_out.stock.size >= _CELLS
-        return None if enough else f"the held-out set has fewer than {_CELLS} records"
+        return f"{words} fewer than {_CELLS} records" if held_out.stock.size < _CELLS else None
     classes = held_out.learner.class_count(held_out.stock)
-    scarce = [label for label in range(classes) if (labels == label).sum() < FEWEST_RECORDS]
-    if not scarce:
+    counts = np.bincount(labels.clip(0), minlength=classes)
+    if not (scarce := np.flatnonzero(counts < FEWEST_RECORDS).tolist()):
         return None
     with held_out.home.read() as tx:
         names = dict(enumerate(tx.fact("classes", ())))
     listed = ", ".join(names.get(label, str(label)) for label in scarce[:3])
     more = f" and {len(scarce) - 3} more" * (len(scarce) > 3)
-    return f"the held-out set has fewer than {FEWEST_RECORDS} records of class {listed}{more}"
+    return f"{words} fewer than {FEWEST_RECORDS} records of class {listed}{more}"
 
 
 def measure(
     home: Home, held_out: HeldOut, sound: Sequence[Sound], clip_norm: float, parameters: int
 ) -> dict[int, float]:
     """Each update's effect, by its id, at the version that it was trained on."""
-    if gap(held_out):
-        return {}
     cells = _cells(held_out)
     sketch = _Sketch(parameters, _VALUES_HELD // sum(map(len, cells)), home.random_bytes(16))
     by_base: defaultdict[int, list[Row]] = defaultdict(list)

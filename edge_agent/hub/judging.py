@@ -8,12 +8,14 @@ still measured, and it is trusted again once they have helped for long enough to
 from collections.abc import Sequence
 from dataclasses import replace
 
-from edge_agent.hub import alerts, combining, effects, history, intake
+from edge_agent.hub import alerts, combining, effects, history, intake, screening
 from edge_agent.hub.holdout import HeldOut
+from edge_agent.hub.rounds import Round
 from edge_agent.hub.screening import Sound
+from edge_agent.node import versions
 from edge_agent.node.home import Home
 from edge_agent.settings import Settings
-from store import schema
+from store import models, schema
 from store.transaction import Row, Transaction
 
 # In standard errors. The held-out sample's error is the same each round, so it must not add up.
@@ -22,23 +24,39 @@ _MOST_SUSPICION, _MOST_FORGIVEN = 2.0, 0.5
 _SET_ASIDE = "the hub distrusts this agent, whose updates did harm on its held-out set"
 
 
-def review(
+def admit(home: Home, held_out: HeldOut | None, closing: Round) -> tuple[Round, list[Sound]]:
+    """A round with only the updates that may count. The others leave the buffer with a reason."""
+    with home.read() as tx:
+        settings, newest = home.settings(tx), models.newest(tx)
+        parameters = versions.layout_of(tx).parameters
+    sound = screening.screen(home, closing.updates, newest, parameters)
+    sound = _review(home, settings, held_out, sound, parameters)
+    with home.read() as tx:
+        distrusted = {each.peer_id for each in tx.all(schema.members) if each.distrusted_at}
+    active = [member for member in closing.active if member.peer_id not in distrusted]
+    return replace(closing, updates=[each.update for each in sound], active=active), sound
+
+
+def _review(
     home: Home,
     settings: Settings,
     held_out: HeldOut | None,
     sound: Sequence[Sound],
     parameters: int,
 ) -> list[Sound]:
-    """Measure each update once, and return those that may count. The others leave the buffer."""
+    """Each update is measured once, however often its round fails to close."""
     aggregation, judged = settings.aggregation, bool(held_out and settings.aggregation.judge)
-    cosines, found = {}, {}
+    cosines, found, gap = {}, {}, None
     if fresh := [each for each in sound if each.update.variance is None]:
         cosines = history.cosines(home, sound, parameters)
-        if held_out and (judged or aggregation.weights == "quality"):
+        wanted = held_out and (judged or aggregation.weights == "quality")
+        if held_out and wanted and not (gap := effects.gap(held_out)):
             found = effects.measure(home, held_out, fresh, settings.training.clip_norm, parameters)
 
     with home.write() as tx:
-        if held_out and not judged:
+        if gap and not tx.find(schema.alerts, kind=alerts.Kind.UNJUDGED):
+            alerts.add(home, tx, alerts.Kind.UNJUDGED, gap)
+        if not judged and any(each.distrusted_at for each in tx.all(schema.members)):
             tx.update(schema.members, {}, suspicion=None, distrusted_at=None)
         for each in fresh:
             effect, peer_id = found.get(each.update.id), each.update.peer_id
@@ -84,7 +102,8 @@ def _record(
     parameters: int,
 ) -> None:
     where, peer_id = {"id": sound.update.id}, sound.update.peer_id
-    earlier = history.recent(tx, peer_id)
+    # A relay's sums are comparable only where they are of as many agents.
+    earlier = [each for each in history.recent(tx, peer_id) if each.agents == sound.update.agents]
     tx.update(
         schema.updates,
         where,

@@ -144,7 +144,10 @@ def mean_runs_left(
     counted = [
         member
         for member in members
-        if member.peer_id in contributors or now.since(Instant(*member.last_reported)) < remembered
+        if member.distrusted_at is None
+        and (
+            member.peer_id in contributors or now.since(Instant(*member.last_reported)) < remembered
+        )
     ]
     most = settings.privacy.runs_per_record
     left = [

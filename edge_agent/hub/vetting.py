@@ -12,11 +12,12 @@ from statistics import fmean
 
 import numpy as np
 
-from edge_agent.hub.holdout import class_scores
+from edge_agent.hub.holdout import HeldOut, class_scores
 from edge_agent.learning import Scores
+from store import schema
 from store.transaction import Row
 
-VERSIONS_COMPARED = 10
+_VERSIONS_COMPARED = 10
 _STANDARD_ERRORS = 2
 _OVERALL, _OVERALL_BY_ERROR = 0.02, 0.25
 _OTHER_MEASURES = 0.3  # of the scores' size
@@ -45,6 +46,12 @@ class Standard:
         scored = [sign * version.score for version in standing if version.score is not None]
         self._best = max([*scored, newest.mean])
         self._classes = [version.class_scores for version in standing if version.class_scores]
+
+    @classmethod
+    def of(cls, held_out: HeldOut) -> "Standard":
+        newest = held_out.newest
+        with held_out.home.read() as tx:
+            return cls(newest, tx.latest(schema.versions, _VERSIONS_COMPARED), tx.fact("classes"))
 
     def fault(self, candidate: Scores, noisy: Iterable[Scores] = ()) -> str | None:
         """`noisy` are versions that noise alone would have made. They are read only if needed."""

@@ -11,9 +11,8 @@ import numpy as np
 from edge_agent.hub.candidates import Candidate, Maker
 from edge_agent.hub.holdout import HeldOut
 from edge_agent.hub.screening import Sound
-from edge_agent.hub.vetting import VERSIONS_COMPARED, Standard
+from edge_agent.hub.vetting import Standard
 from edge_agent.learning import Scores
-from store import schema
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,7 @@ class Verdict:
 
 
 def vet(maker: Maker, held_out: HeldOut, sound: Sequence[Sound]) -> Verdict:
-    newest = held_out.newest
-    with maker.home.read() as tx:
-        standard = Standard(
-            newest, tx.latest(schema.versions, VERSIONS_COMPARED), tx.fact("classes")
-        )
+    standard = Standard.of(held_out)
 
     def by_noise(some: Sequence[Sound]) -> Iterator[Scores]:
         yield from map(held_out.score, maker.at_rest().of_noise(some))

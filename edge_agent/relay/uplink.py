@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from edge_agent.agent.planner import MOST_WAITING_UPDATES
 from edge_agent.errors import Refused
-from edge_agent.hub import combining, intake, rounds, screening
+from edge_agent.hub import combining, intake, judging, rounds
+from edge_agent.hub.holdout import HeldOut
 from edge_agent.hub.screening import Sound
 from edge_agent.node import versions, windows
 from edge_agent.node.home import Home
@@ -14,7 +15,7 @@ from edge_agent.relay import sums
 from edge_agent.settings import Aggregation
 from scheduler.clock import Instant
 from scheduler.emcon import Orders
-from store import models, outbox, schema
+from store import outbox, schema
 from store.transaction import Row, Transaction
 
 # Until an agent has this many waiting, they stay apart, so that revoking it can set them aside.
@@ -45,7 +46,7 @@ def due_at(home: Home, tx: Transaction, orders: Orders) -> float:
     return now.wall if _is_crowded(current.updates) else _leaves_at(tx, current, orders)
 
 
-def pass_up(home: Home, *, forced: bool) -> list[int]:
+def pass_up(home: Home, held_out: HeldOut | None, *, forced: bool) -> list[int]:
     """Returns what it put in the outbox. The caller holds the work lock."""
     orders = home.orders.read().orders
     with home.read() as tx:
@@ -56,17 +57,10 @@ def pass_up(home: Home, *, forced: bool) -> list[int]:
             not obstacle(tx) if forced else _leaves_at(tx, closing, orders) <= orders.anchor.wall
         )
     if closing.updates and (leaving or _is_crowded(closing.updates)):
-        _add_up(home, closing, _admitted(home, closing))
+        _add_up(home, *judging.admit(home, held_out, closing))
     with home.read() as tx:
         ready = sums.still_open(tx) if leaving else []
     return [queued for row in ready if (queued := sums.seal(home, row))]
-
-
-def _admitted(home: Home, closing: rounds.Round) -> list[Sound]:
-    """The round's updates that go into a sum. The others leave the buffer with a reason."""
-    with home.read() as tx:
-        newest, parameters = models.newest(tx), versions.layout_of(tx).parameters
-    return screening.screen(home, closing.updates, newest, parameters)
 
 
 def _add_up(home: Home, closing: rounds.Round, sound: Sequence[Sound]) -> None:

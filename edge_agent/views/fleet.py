@@ -87,7 +87,9 @@ def _place(peer: Row) -> tuple[bool, str]:
 def _round(outlook: Outlook) -> dict[str, Any]:
     settings = outlook.home.settings(outlook.tx).aggregation
     current = rounds.current(outlook.tx, settings, outlook.orders.anchor)
-    closes_at = iso(current.closes_at) if current.closes_at < _FAR_OFF else None
+    closes_at = (
+        iso(current.closes_at) if current.closes_at < _FAR_OFF and not outlook.is_relay else None
+    )
     return {"updates": len(current.updates), "state": current.waits_for, "closes_at": closes_at}
 
 

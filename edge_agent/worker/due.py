@@ -31,7 +31,7 @@ def settle(home: Home, make_learner: Callable[[], Learner]) -> None:
         hub, relay = is_hub(tx), is_relay(tx)
         untried = not hub and deployment.awaits_trial(home, tx)
     if relay:
-        uplink.pass_up(home, forced=False)
+        uplink.pass_up(home, HeldOut.of(home, make_learner), forced=False)
     elif hub:
         aggregate(home, make_learner, forced=False)
     elif untried:

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edge_agent.errors import Refused
-from edge_agent.hub import rounds
+from edge_agent.hub import alerts, rounds
+from edge_agent.hub.holdout import HeldOut
 from edge_agent.node.home import Home, is_hub, is_relay, require_hub
 from edge_agent.node.locks import locked
 from edge_agent.relay import uplink
 from edge_agent.tiers import Tier
 from edge_agent.worker import due, runs, trial
-from store import models
+from store import models, schema
 from store.models import Slot
 
 if TYPE_CHECKING:
@@ -60,9 +61,13 @@ class Jobs:
         with self._home.read() as tx:
             require_hub(tx)
         with self._alone():
+            with self._home.read() as tx:
+                earlier = tx.find(schema.alerts, kind=alerts.Kind.WITHHELD)
             number = due.aggregate(self._home, self._learner, forced=True)
         if number is None:
             with self._home.read() as tx:
+                if (withheld := tx.find(schema.alerts, kind=alerts.Kind.WITHHELD)) != earlier:
+                    raise Refused(withheld and withheld.message)
                 settings = self._home.settings(tx).aggregation
                 waiting = rounds.current(tx, settings, self._home.clock())
             if waiting.is_short:
@@ -71,7 +76,7 @@ class Jobs:
 
     def pass_up(self) -> list[int]:
         with self._alone():
-            return uplink.pass_up(self._home, forced=True)
+            return uplink.pass_up(self._home, HeldOut.of(self._home, self._learner), forced=True)
 
     def roll_back(self, version: int) -> int:
         with self._alone():

@@ -8,7 +8,9 @@ from edge_agent.agent import data
 from edge_agent.agent import enrol as agent_enrol
 from edge_agent.codec.layout import Layout
 from edge_agent.errors import BadInput
+from edge_agent.hub import effects
 from edge_agent.hub import enrol as hub_enrol
+from edge_agent.hub.holdout import HeldOut
 from edge_agent.learning import Stock
 from edge_agent.node import enrolment, versions
 from edge_agent.node.home import Home, is_hub, require_agent, require_fleet
@@ -59,7 +61,12 @@ def found(
             form = dataset.form.to_stored()
             tx.set_fact("holdout", {"file": _HOLDOUT_FILE, "form": form, "records": len(dataset)})
         due.score_on_holdout(home, lambda: learner)
-    return {"parameters": layout.parameters, "fingerprint": home.identity.public.fingerprint}
+    held_out = HeldOut.of(home, lambda: learner)
+    return {
+        "gap": held_out and effects.gap(held_out),
+        "parameters": layout.parameters,
+        "fingerprint": home.identity.public.fingerprint,
+    }
 
 
 def join(home: Home, grant_file: Path, recipe_file: Path, hub: str | None = None) -> dict[str, Any]:

@@ -31,17 +31,19 @@ def test_values_come_back_across_chunks():
     assert np.array_equal(planes.unpack(planes.pack(values), len(values)), values)
 
 
-@pytest.mark.parametrize("spread", [0.35, 1, 4, 30])
-def test_size_is_near_the_entropy(spread):
+@pytest.mark.parametrize(
+    ("spread", "most"), [(0.2, 1.08), (0.25, 1.08), (0.35, 1.06), (1, 1.06), (4, 1.06), (30, 1.06)]
+)
+def test_size_is_near_the_entropy(spread, most):
     values = np.rint(NOISE[0] * spread).astype(np.int32)
     shares = np.unique(values, return_counts=True)[1] / len(values)
-    assert 8 * len(planes.pack(values)) < 1.06 * len(values) * -(shares * np.log2(shares)).sum()
+    assert 8 * len(planes.pack(values)) < most * len(values) * -(shares * np.log2(shares)).sum()
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.integers(0, 10**6), st.binary(min_size=1, max_size=4))
-def test_damaged_data_is_refused_or_has_the_right_shape(place, junk):
-    packed = planes.pack(np.rint(NOISE[0, :2000] * 2).astype(np.int32))
+@given(st.integers(0, 10**6), st.binary(min_size=1, max_size=4), st.sampled_from([0.22, 2]))
+def test_damaged_data_is_refused_or_has_the_right_shape(place, junk, spread):
+    packed = planes.pack(np.rint(NOISE[0, :2000] * spread).astype(np.int32))
     place %= len(packed)
     try:
         assert planes.unpack(packed[:place] + junk + packed[place + 1 :], 2000).shape == (2000,)

@@ -5,12 +5,12 @@ from safetensors.numpy import load
 from edge_agent.errors import BadInput, Refused
 from edge_agent.flower import silo
 from edge_agent.node import emcon, versions, windows
-from edge_agent.worker import due
+from edge_agent.worker import due, recipes
 from scheduler.emcon import RESTRICTED, SILENT
 from scheduler.windows import Always, Once, Radio
 from store import models
 from tests.edge_agent.relay.steps import outcomes, send
-from tests.support import Bench, recipe_of, rows, slots, weights
+from tests.support import Bench, blobs, recipe_of, rows, slots, weights
 
 
 @pytest.fixture
@@ -175,3 +175,18 @@ def test_only_a_top_hub_is_a_silo(bench, cli):
     command = "hub", "flower", "--superlink", "127.0.0.1:1"
     assert "only the top hub" in cli(bench.relay(), *command, status=3)
     assert "for a hub" in cli(bench.agent(), *command, status=2)
+
+
+def test_a_result_that_fails_on_the_held_out_set_is_withheld_once(tmp_path):
+    bench = Bench(tmp_path, holdout=blobs(300))
+    good = {"weight": 3 * np.eye(3, 8, dtype="f4"), "bias": np.zeros(3, "f4")}
+
+    def offer(model):
+        silo.take_result(bench.hub, lambda: recipes.learner_of(bench.hub), model)
+        return slots(bench.hub)["global"]
+
+    bad = {name: -values for name, values in good.items()}
+    assert [offer(good), offer(bad), offer(bad), offer(moved(good, 0.1))] == [1, 1, 1, 2]
+    (alert,) = rows(bench.hub, "alerts")
+    assert alert.message.startswith("Flower's result was withheld, because accuracy")
+    assert distance(exported(bench.hub), good) == pytest.approx(0.1, abs=step(bench.hub) / 2)

@@ -3,16 +3,16 @@ import pytest
 
 from edge_agent.agent import updates
 from edge_agent.codec import uplink
+from edge_agent.errors import Refused
 from edge_agent.hub import effects, publishing
 from edge_agent.hub.effects import SharedDirection
-from edge_agent.hub.holdout import HeldOut
 from edge_agent.hub.publishing import Optimiser
 from edge_agent.hub.vetting import Standard
 from edge_agent.learning import Scores
 from edge_agent.node import versions
 from edge_agent.node.messages import Update
 from edge_agent.tiers import Tier
-from edge_agent.worker import recipes
+from edge_agent.worker.jobs import Jobs
 from store import models
 from tests.support import Bench, blobs, recipe_of, rows, weights
 
@@ -37,13 +37,13 @@ def towards(*amounts):
     return change
 
 
-def send(bench, agent, change):
+def send(bench, agent, change, hub=None):
     base = rows(bench.hub, "versions")[-1]
     sent = uplink.quantise(np.float32(change), 1e-4, 1.0, np.inf)
     terms = Tier.SECRET, 1.0, 100, 60, sent.step, sent.payload
     with agent.write() as tx:
         updates.queue(agent, tx, 0, Update(0, b"", base.number, base.digest[:8], *terms))
-    bench.carry(agent, bench.hub)
+    bench.carry(agent, hub or bench.hub)
 
 
 def play(bench, agents, *changes):
@@ -114,6 +114,18 @@ def test_a_distrusted_agent_has_no_share_and_earns_its_way_back(tmp_path):
     assert alerts(bench, "trusted") == ["b is trusted again, since its updates help"]
 
 
+def test_a_relay_with_a_held_out_set_keeps_harm_out_of_its_sum(tmp_path):
+    bench = make(tmp_path, **PLAIN)
+    relay, good = bench.relay(), towards(0.1, 0.1, 0.1)
+    for name, change in {"a": good, "b": -good}.items():
+        send(bench, bench.agent(name, hub=relay), change, relay)
+    Jobs(relay).pass_up()
+    assert [update.state for update in rows(relay, "updates")] == ["relayed", "refused"]
+    bench.carry(relay, bench.hub)
+    assert bench.aggregate() == 1
+    assert rows(bench.hub, "updates")[0].effect > 6
+
+
 def test_judging_can_be_turned_off(tmp_path):
     bench = make(tmp_path)
     agents = [bench.agent(name) for name in "ab"]
@@ -140,9 +152,11 @@ def test_an_update_that_waits_for_more_agents_is_judged_once(tmp_path):
 def test_a_held_out_set_that_lacks_a_class_judges_no_agent(tmp_path):
     x, y = records(300, 99)
     bench = make(tmp_path, holdout=(x[y < 2], y[y < 2]))
-    held_out = HeldOut.of(bench.hub, lambda: recipes.learner_of(bench.hub))
-    assert effects.gap(held_out) == "the held-out set has fewer than 4 records of class owl"
-    play(bench, [bench.agent()], towards(0, 0, 0.05))
+    agent = bench.agent()
+    for _ in range(2):
+        play(bench, [agent], towards(0, 0, 0.05))
+    (alert,) = alerts(bench, "unjudged")
+    assert alert.endswith("the held-out set has fewer than 4 records of class owl")
     assert rows(bench.hub, "updates")[0].effect is None
 
 
@@ -197,7 +211,10 @@ def test_a_failing_candidate_is_withheld_and_learning_goes_on_without_its_cause(
 def test_withholding_everything_leaves_the_master_and_momentum_alone(learned):
     bench, agents = learned(momentum=0.2)
     before = rows(bench.hub, "versions")[-1]
-    assert play(bench, agents, *[towards(-30, 0, 0)] * 5) is None
+    for agent in agents:
+        send(bench, agent, towards(-30, 0, 0))
+    with pytest.raises(Refused, match="a version was withheld"):
+        Jobs(bench.hub).aggregate()
     assert set(states(bench, 5)) == {"refused"}
     assert rows(bench.hub, "versions")[-1] == before
     assert play(bench, agents, *[towards(0.1, 0.1, 0.1)] * 5) == 2

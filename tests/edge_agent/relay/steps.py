@@ -31,7 +31,7 @@ def send(bench, agent, hub, value=0.1, **changes):
 
 
 def pass_up(bench, relay, hub=None):
-    queued = uplink.pass_up(relay, forced=True)
+    queued = uplink.pass_up(relay, None, forced=True)
     bench.carry(relay, hub or bench.hub)
     return queued
 

@@ -130,7 +130,7 @@ def test_a_crash_before_sealing_loses_nothing(bench, relay, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sums.updates, "queue", None)
         with pytest.raises(TypeError):
-            uplink.pass_up(relay, forced=True)
+            uplink.pass_up(relay, None, forced=True)
     send(bench, second, relay, 0.2)
     assert len(pass_up(bench, relay)) == 1
     assert moved_by_round(bench) == pytest.approx(0.15, rel=1e-4)
@@ -168,7 +168,7 @@ def test_what_waits_for_the_uplink_stays_bounded_and_all_of_it_counts(bench, rel
     for _ in range(30):
         send(bench, agent, relay)
         settle(relay)
-        uplink.pass_up(relay, forced=True)
+        uplink.pass_up(relay, None, forced=True)
         assert len(rows(relay, "updates", state="buffered")) < uplink.MOST_BUFFERED
     assert len(rows(relay, "outbox", state=PENDING, kind="update")) == 2
     assert len(rows(relay, "blobs")) < uplink.MOST_BUFFERED + 6
@@ -218,7 +218,7 @@ def test_a_rollback_comes_down_and_expires_what_was_trained_since(bench, relay):
 def test_dropping_a_sum_tells_its_agents(bench, relay):
     (agent,) = below(bench, relay, 1)
     send(bench, agent, relay)
-    (queued,) = uplink.pass_up(relay, forced=True)
+    (queued,) = uplink.pass_up(relay, None, forced=True)
     steering.steer_bundle(relay, queued, State.DROPPED)
     bench.carry(relay, agent)
     assert outcomes(agent) == [("refused", "its relay's sum was dropped")]
