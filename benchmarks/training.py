@@ -36,7 +36,6 @@ from edge_agent.steering import change_setting
 from edge_agent.tiers import Tier
 from edge_agent.worker import recipes
 
-RECORDS = 4096
 TURN_SECONDS = 0.7
 RECIPE = """
 import sys
@@ -127,10 +126,10 @@ def contend(
         pipe.send(WORKLOADS[name].batch_size / step_seconds(step, TURN_SECONDS, timer))
 
 
-def make_agent(folder: Path, name: str, threads: int) -> Path:
+def make_agent(folder: Path, name: str, threads: int, records: int) -> Path:
     workload, recipe, data = WORKLOADS[name], folder / "recipe.py", folder / "records.npz"
     recipe.write_text(RECIPE.format(folder=str(Path(__file__).resolve().parent), name=name))
-    inputs, targets = workload.records(RECORDS)
+    inputs, targets = workload.records(records)
     np.savez(data, x=inputs.numpy(), y=targets.numpy())
     hub, agent = Home(folder / "hub"), Home(folder / "agent")
     training = {"batch_size": workload.batch_size, "steps": workload.steps}
@@ -174,7 +173,7 @@ def measure(name: str, options: argparse.Namespace) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         # In a child, since the contenders must fork from a process whose allocator is untouched.
         with context.Pool(1) as pool:
-            home = pool.apply(make_agent, (Path(folder), name, options.threads))
+            home = pool.apply(make_agent, (Path(folder), name, options.threads, options.records))
         if not all(each.requires_grad for each in WORKLOADS[name].build().parameters()):
             figures["first_run"] = our_rate(home, options)
         turns = [(*map(turn, pipes), our_rate(home, options)) for _ in range(options.turns)]
@@ -189,14 +188,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(WORKLOADS))
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--records", type=int, default=4096, help="that the agent holds")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
     options = parser.parse_args()
     if unknown := set(options.models) - set(WORKLOADS):
         parser.error(f"unknown model {min(unknown)}; choose from {', '.join(WORKLOADS)}")
-    if min(options.turns, options.threads) < 1:
-        parser.error("--turns and --threads must be at least 1")
+    if min(options.turns, options.threads, options.records) < 1:
+        parser.error("--turns, --threads and --records must be at least 1")
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")  # Opacus warns about its insecure noise and its hooks
 
@@ -214,7 +214,7 @@ def main() -> None:
         title = f"geometric mean of the first {len(standard)}"
         print(f"{title:48}{means['over_opacus']:9.2f}{means['over_plain']:8.2f}")
     if options.json:
-        method = {"threads": options.threads, "cpu_time": options.cpu_time}
+        method = {key: getattr(options, key) for key in ("threads", "records", "cpu_time")}
         options.json.write_text(json.dumps(method | {"models": rows, "mean": means}, indent=2))
 
 

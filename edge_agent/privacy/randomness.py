@@ -69,7 +69,7 @@ class Randomness:
         import torch  # sampling alone must not load torch
 
         pairs = (count + 1) // 2
-        values = np.empty(2 * pairs, dtype=np.float32)
+        values = torch.empty(2 * pairs, dtype=torch.float32, device="cpu").numpy()  # aligned
         for start in range(0, pairs, _PAIRS_A_BLOCK):
             size = min(_PAIRS_A_BLOCK, pairs - start)
             # Signed integers convert faster, and floats keep their precision near zero, where

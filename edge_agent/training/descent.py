@@ -1,10 +1,11 @@
 """DP-SGD. Records reach the weights here and nowhere else, clipped and under noise."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from edge_agent.codec.uplink import Floats
 from edge_agent.privacy.randomness import Randomness
@@ -12,6 +13,9 @@ from edge_agent.training import weights
 from edge_agent.training.clipping import Clipper
 from edge_agent.training.feeding import Batch
 from store.transaction import Row
+
+_NOISE_AT_ONCE = 1 << 16
+_ALIGNMENT = 16
 
 
 class PrivateDescent:
@@ -27,20 +31,19 @@ class PrivateDescent:
     ) -> None:
         self._clipper = clipper
         self._sample = sample
-        self._randomness = randomness
         self._run = run
         parameters = list(weights.trainable(model).values())
         start = torch.from_numpy(base).to(parameters[0].device)
         self._change = torch.from_numpy(np.array(progress)).to(start.device)
         shaped = (weights.shaped_like(parameters, flat) for flat in (start, self._change))
         self._weights = list(zip((each.detach() for each in parameters), *shaped, strict=True))
+        self._noise = _noise(randomness, len(start), run.noise_multiplier * run.clip_norm)
 
     def step(self) -> None:
         run = self._run
         for weight, start, change in self._weights:
             torch.add(start, change, out=weight)
-        noise = self._randomness.normal(self._change.numel(), run.noise_multiplier * run.clip_norm)
-        total = noise.to(self._change.device)
+        total = next(self._noise).to(self._change.device)
         for inputs, targets in self._sample():
             self._clipper.add_clipped_sum(total, inputs, targets, run.clip_norm)
         # The divisor is the public expected size. The real size would give a record away.
@@ -51,3 +54,11 @@ class PrivateDescent:
     def change(self) -> Floats:
         change: Floats = self._change.cpu().numpy()
         return change
+
+
+def _noise(randomness: Randomness, count: int, deviation: float) -> Iterator[Tensor]:
+    """New noise for each step. A small model's is drawn for several, to share a fixed cost."""
+    width = math.ceil(count / _ALIGNMENT) * _ALIGNMENT
+    steps = max(1, _NOISE_AT_ONCE // width)
+    while True:
+        yield from randomness.normal(steps * width, deviation).view(steps, width)[:, :count]

@@ -27,6 +27,8 @@ _RULES: dict[Callable[..., Any], Callable[..., Any]] = {
     functional.conv2d: layers.convolution,
     functional.embedding: layers.embedding,
     functional.scaled_dot_product_attention: layers.attention,
+    torch.tanh: layers.tanh,
+    Tensor.tanh: layers.tanh,
     torch.mean: layers.mean,
     Tensor.mean: layers.mean,
     functional.adaptive_avg_pool1d: partial(layers.global_pool, dims=1),

@@ -66,6 +66,17 @@ def test_released_updates_carry_the_noise_that_was_charged_for(tmp_path):
     assert abs(np.corrcoef(*samples)[0, 1]) < 0.03
 
 
+def test_each_step_of_a_small_model_gets_noise_of_its_own(tmp_path):
+    training = {"learning_rate": 0.5, "clip_norm": 2.0, "proximal_mu": 0, "steps": 20}
+    small = recipe_of("nn.Linear(3001, 3, bias=False)")
+    bench = Bench(tmp_path, small, training=training, codec={"uplink_step": 0.05})
+    home, (x, y) = bench.agent(), one_live_feature(200)
+    bench.add(home, x[:, :3001], y)
+    train(home)
+    noise = released(bench, home).reshape(3, -1)[:, 1:]
+    assert noise.std() == pytest.approx(charged_noise(home, 0.5, 2.0), rel=0.04)
+
+
 def test_the_default_codec_rounds_noise_of_the_charged_size(tmp_path):
     bench = wide_bench(tmp_path, uplink_step=3)
     home = bench.agent()

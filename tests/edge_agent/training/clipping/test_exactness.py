@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from edge_agent.training.clipping import choose_clipper, gradients
+from edge_agent.training.clipping.one_pass import apart
 from edge_agent.training.clipping.tape import Tape
 from tests.edge_agent.training.clipping import zoo
 from tests.edge_agent.training.clipping.zoo import Case, Net, reference, relative_error
@@ -211,6 +212,12 @@ def test_a_chunk_is_freed_without_the_garbage_collector(name, monkeypatch):
         assert [tape() for tape in tapes] == [None]
     finally:
         gc.enable()
+
+
+def test_the_fast_tanh_is_as_close_as_it_claims():
+    values = torch.cat([torch.linspace(-20, 20, 100_001), torch.tensor([0, 3e38, -torch.inf])])
+    (found,) = apart(lambda record: [record.tanh()], values[None])
+    assert 0 < (found - values.double().tanh()).abs().max() < 2e-7
 
 
 def test_larger_records_get_smaller_chunks():

@@ -220,6 +220,7 @@ ONE_PASS = {
     "strided, dilated": after_conv(lambda: nn.Conv2d(4, 3, 2, stride=2, dilation=2)),
     "strided, 1×1": after_conv(lambda: nn.Conv2d(4, 3, 1, stride=2)),
     "strided, 1d": Case(lambda: headed(nn.Conv1d(4, 9, 3), nn.Conv1d(9, 2, 5, 3, 2)), (4, 15)),
+    "tanh, wide": Case(lambda: headed(nn.Conv2d(2, 8, 3), nn.Tanh()), (2, 9, 9)),
     "global pool": after_conv(lambda: nn.AdaptiveAvgPool2d((1, 1))),
     "global pool 1d": Case(lambda: headed(nn.Conv1d(4, 6, 3), nn.AdaptiveAvgPool1d(1)), (4, 11)),
     "means": square(
