@@ -110,7 +110,9 @@ def share_out(folder: Path, key: str, files: Sequence[FeatureFile]) -> None:
             return
         space = shutil.disk_usage(folder).free + sum(512 * f.st_blocks for f in found.values())
         room = min(MOST_BYTES, int(_SHARE_OF_FREE_SPACE * space))
-        for file in sorted(files, key=lambda file: file.path not in found):
+        sizes = {path: status.st_size for path, status in found.items()}
+        # The most complete first, so that two which cannot both fit do not take turns to shrink.
+        for file in sorted(files, key=lambda file: -sizes.get(file.path, 0) / file.wanted_bytes):
             rows = min(room, file.wanted_bytes) // file.row.itemsize
             if rows > _HEADER_ROWS:
                 room -= rows * file.row.itemsize

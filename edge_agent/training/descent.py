@@ -36,13 +36,13 @@ class PrivateDescent:
         start = torch.from_numpy(base).to(parameters[0].device)
         self._change = torch.from_numpy(np.array(progress)).to(start.device)
         shaped = (weights.shaped_like(parameters, flat) for flat in (start, self._change))
-        self._weights = list(zip((each.detach() for each in parameters), *shaped, strict=True))
+        self._weights = list(zip(parameters, *shaped, strict=True))
         self._noise = _noise(randomness, len(start), run.noise_multiplier * run.clip_norm)
 
     def step(self) -> None:
         run = self._run
         for weight, start, change in self._weights:
-            torch.add(start, change, out=weight)
+            torch.add(start, change, out=weight.detach())
         total = next(self._noise).to(self._change.device)
         for inputs, targets in self._sample():
             self._clipper.add_clipped_sum(total, inputs, targets, run.clip_norm)

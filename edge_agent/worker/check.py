@@ -66,6 +66,13 @@ def _training(home: Home, learner: RecipeLearner, figures: dict[str, Any]) -> It
     if route.split:
         size = format_size(route.split.synthetic[0][0].nbytes)
         yield "features", True, f"Frozen features are computed once and kept, {size} a record."
+    elif sum(each.numel() for each in learner.model.parameters()) > 2 * parameters:
+        needs = "before any dropout or trained layer, after a prepare() that is not random"
+        yield (
+            "features",
+            None,
+            f"Frozen layers run in every step. To run once, they must come {needs}.",
+        )
 
     feeder, first = learner.fit(stocks[0]), range(min(stocks[0].size, SAMPLED_FOR_ADVICE))
     if scaling := feeder.scaling_advice(*feeder.form.read(stocks[0].path, first)):

@@ -88,6 +88,11 @@ def assert_as_without_features(home):
     np.testing.assert_allclose(outcome(home), outcome(home, whole=True), rtol=1e-4, atol=1e-5)
 
 
+def finding(home):
+    findings = check(home, recipes.learner_of(home))["findings"]
+    return next(each["message"] for each in findings if each["topic"] == "features")
+
+
 def rejoin(bench, home, source):
     bench.recipe.write_text(source)
     recipes.join(home, bench.folder / "truck.grant", bench.recipe)
@@ -100,11 +105,7 @@ def test_after_the_first_run_neither_training_nor_a_trial_computes_features(benc
     assert computed() == 0
     (file,) = files(home)
     assert file.stat().st_mode & 0o777 == 0o600
-    assert "120" in next(
-        each["message"]
-        for each in check(home, recipes.learner_of(home))["findings"]
-        if each["topic"] == "features"
-    )
+    assert "120" in finding(home)
 
 
 def test_records_that_moved_to_another_block_are_not_served_from_the_old_one(bench):
@@ -187,6 +188,7 @@ def test_a_random_prepare_gets_none(bench, home, prepare):
     rejoin(bench, home, FROZEN + f"def prepare(record): return {prepare}")
     train(home)
     assert files(home) == []
+    assert "in every step" in finding(home)
 
 
 def test_a_prepare_that_is_random_only_for_real_records_stays_random(bench, home):

@@ -1,6 +1,7 @@
 """A backbone and a head together are the model, and a model that cannot be split is left whole."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 
 from edge_agent.training.features.split import find_split
 from edge_agent.training.feeding import evaluating
+from edge_agent.training.recipe import Recipe
 from tests.edge_agent.training.clipping.zoo import (
     Case,
     Net,
@@ -203,6 +205,20 @@ def test_a_bare_squeeze_and_a_dict_of_outputs_keep_their_form():
         for count in (1, 5):
             found = scores(split.head(split.backbone(inputs[:count])))
             assert torch.allclose(found, scores(model(inputs))[:count], atol=1e-5)
+
+
+def test_the_scattering_recipe_has_features_that_bear_a_shift_and_tell_angles_apart():
+    recipe = Recipe.from_file(Path(__file__).parents[4] / "configs/recipes/fashion_scattering.py")
+    model, labels = recipe.build(), torch.tensor([0, 1, 0, 1])
+    split = find_split(model, recipe.loss, torch.rand(4, 1, 28, 28), labels)
+    stripes = (0.75 * torch.pi * torch.arange(29.0)).cos().expand(28, 29)
+    upright, shifted, level = model[0](
+        torch.stack([stripes[:, :28], stripes[:, 1:], stripes[:, :28].T]).unsqueeze(1)
+    )
+    assert split.backbone.width == upright.numel() == 81 * 7 * 7
+    assert (upright - shifted).norm() < (upright - level).norm() / 2
+    assert upright.flatten(1)[1:9].mean(1).argmax() == 4
+    assert level.flatten(1)[1:9].mean(1).argmax() == 0
 
 
 def test_a_records_features_cannot_depend_on_its_neighbours():
