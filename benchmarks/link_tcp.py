@@ -192,31 +192,34 @@ def available_protocols() -> list[str]:
     return protocols
 
 
-def compare(device: int, runs: int, tables: Tables) -> None:
+def compare(device: int, links: list[tuple[int, float]], runs: int, tables: Tables) -> None:
     protocols, numbers, cells = available_protocols(), itertools.count(1), {}
-    for link, loss in itertools.product(LINKS, LOSSES):
-        seeds = range(max(1, min(runs, runs * 64_000 // link[0])) if loss[0] else 1)
+    for link, loss in itertools.product(links, LOSSES):
+        seeds = range(max(1, min(runs, runs * 22_000 // link[0])) if loss[0] else 1)
         cells[link, loss] = [
             Flow(next(numbers), protocol, Quality(*link, *loss), seed)
             for protocol, seed in itertools.product(protocols, seeds)
         ]
-    with multiprocessing.get_context("fork").Pool(len(cells)) as pool:
+    # The flows give way to the forwarder, whose timing they all depend on.
+    with multiprocessing.get_context("fork").Pool(len(cells), os.nice, [10]) as pool:
         pending = pool.map_async(goodput, cells.values(), chunksize=1)
         late = forward(device, list(itertools.chain(*cells.values())), pending.ready)
         shares = dict(zip(cells, pending.get(), strict=True))
     rows: list[Row] = [
         [link_name(*link), protocol, *(shares[link, loss][protocol] for loss in LOSSES)]
-        for link, protocol in itertools.product(LINKS, protocols)
+        for link, protocol in itertools.product(links, protocols)
     ]
     title = f"Goodput, % of usable capacity (99% of packets forwarded within {late * 1000:.0f} ms)"
     tables.add("tcp", title, ["Link, round trip", "Protocol", *LOSS_HEADS], rows)
     if late > TOLERATED_LATENESS:
-        raise SystemExit("the machine was too busy for these figures to hold; run it again alone")
+        raise SystemExit("the machine was too busy for these figures to hold; try fewer --rates")
 
 
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--runs", type=int, default=12, help="flows a cell on the slow links")
+    trips = dict(LINKS)
+    parser.add_argument("--rates", type=int, nargs="+", choices=trips, default=list(trips))
     options = parser.parse_args()
     tables = Tables(options.json)
     if not os.environ.get("LINK_TCP_ISOLATED"):
@@ -230,7 +233,7 @@ def main() -> None:
         device = open_device()
     except (OSError, subprocess.CalledProcessError) as error:
         return tables.skip("tcp", f"no TUN device can be made ({error})")
-    return compare(device, options.runs, tables)
+    return compare(device, [(rate, trips[rate]) for rate in options.rates], options.runs, tables)
 
 
 if __name__ == "__main__":

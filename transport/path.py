@@ -15,6 +15,9 @@ _GUESSED_ROUND_TRIP = 0.5
 _CATCH_UP_SECONDS = 0.02
 _CATCH_UP_DATAGRAMS = 32
 _JITTER_SECONDS = 0.05
+# A delay counts as a queue only if it lasts this long. A briefer one is a hiccup.
+_RECENT_REPORTS = 3
+_RECENT_SECONDS = 0.6
 _LOSS_MEMORY = 200  # datagrams
 _CLEAN_LOSS = 0.03
 _OVERWHELMING_LOSS = 0.6
@@ -39,7 +42,7 @@ class Path:
                 if round_trip is None:
                     self.known_round_trip = former.known_round_trip
         self._least_round_trip = math.inf
-        self._recent: deque[float] = deque(maxlen=3)
+        self._recent: deque[tuple[float, float]] = deque()  # when, and the round trip
         self._arrived_bps: float | None = None
         self._changed_at = -math.inf
         self._queue_at_cut = 0.0
@@ -88,10 +91,12 @@ class Path:
         smoothed = (3 * self.round_trip + round_trip) / 4 if self._recent else round_trip
         self.known_round_trip = smoothed
         self._least_round_trip = min(self._least_round_trip, round_trip)
-        self._recent.append(round_trip)
+        self._recent.append((now, round_trip))
+        while len(self._recent) > _RECENT_REPORTS and self._recent[0][0] < now - _RECENT_SECONDS:
+            self._recent.popleft()
         # Only a datagram sent at the present pace says anything about that pace.
         if sample.sent_at >= self._changed_at:
-            self._adjust_pace(min(self._recent) - self._least_round_trip, now)
+            self._adjust_pace(min(trip for _, trip in self._recent) - self._least_round_trip, now)
         self._derive()
 
     def _derive(self) -> None:

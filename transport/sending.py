@@ -13,6 +13,7 @@ from transport.wire import HEADROOM_BYTES, SHORT_BYTES, Cargo, Message, Report
 
 _SPARES_FROM_SYMBOLS = 12  # for smaller bundles, bytes matter more than a round trip
 _LEAST_REPORT_SPACING = 8
+_LEAST_REPORT_SECONDS = 0.01  # on a wired link, reports cost more in CPU than on the air
 _ROOM_DATAGRAMS = 28
 _LOSS_FOR_FULL_ROOM = 0.07
 _BLIND_DATAGRAMS = 256
@@ -33,12 +34,13 @@ class Sending:
         self._offered = False
         self._unasked = 0
         self._asked_in_call = False
+        self._fit_to_path()
 
     def next_position(self, now: float) -> Position | None:
         """None when nothing more can go until a report comes."""
         if isinstance(self.plan, Push):
             return self.plan.next_position()
-        if self.plan.in_flight >= self._flight_limit():
+        if self.plan.in_flight >= self._flight_limit:
             return None
         path = self.conversation.path
         closing = self.conversation.ends_at - now < 2 * path.timeout
@@ -69,6 +71,7 @@ class Sending:
             self.plan.note_sent(message.number, cargo.position)
 
     def note_report(self, session: Session, report: Report) -> None:
+        self._fit_to_path()
         ours = session is self._session and report.slot == self._slot
         if ours and report.needs and isinstance(self.plan, Transfer):
             self._slot_known = True
@@ -82,29 +85,26 @@ class Sending:
         return not (self._offered and is_small and self.conversation.path.is_clean)
 
     def _should_ask(self, transfer: Transfer, position: Position) -> bool:
-        spacing = self._report_spacing()
+        spacing = self._report_spacing
         if not self._asked_in_call and self.layout.symbols > spacing:
             return True  # for an early round trip, and to learn what is already there
         if transfer.in_flight > self._pipe + spacing:  # a report is overdue
             spacing /= _LEAST_REPORT_SPACING
-        full = transfer.in_flight + 1 >= self._flight_limit()
+        full = transfer.in_flight + 1 >= self._flight_limit
         return self._unasked + 1 >= spacing or full or transfer.is_last(position)
 
-    @property
-    def _pipe(self) -> float:
-        """How many of these symbols leave before the first of them can be reported."""
-        return self.conversation.path.pipe_bytes / (self.layout.symbol_bytes + SHORT_BYTES)
-
-    def _report_spacing(self) -> float:
-        return max(_LEAST_REPORT_SPACING, self._pipe / 32)
-
-    def _flight_limit(self) -> float:
-        """All that a cut can waste, so only a lossy link gets room to ride out lost reports."""
-        path, pipe = self.conversation.path, self._pipe
+    def _fit_to_path(self) -> None:
+        path = self.conversation.path
+        # How many of these symbols leave before the first of them can be reported.
+        self._pipe = pipe = path.pipe_bytes / (self.layout.symbol_bytes + SHORT_BYTES)
+        soonest = _LEAST_REPORT_SECONDS / path.datagram_seconds
+        self._report_spacing = max(_LEAST_REPORT_SPACING, pipe / 32, soonest)
+        # The limit is all that a cut can waste, so only loss earns room to ride out lost reports.
         loss = path.feared_loss if self.conversation.heard_at > -math.inf else path.loss
         room = min(1, loss / _LOSS_FOR_FULL_ROOM) * max(_ROOM_DATAGRAMS, pipe / 3)
-        limit = pipe + self._report_spacing() + room
-        return limit if path.known_round_trip is not None else min(limit, _BLIND_DATAGRAMS)
+        limit = pipe + self._report_spacing + room
+        blind = path.known_round_trip is None
+        self._flight_limit = min(limit, _BLIND_DATAGRAMS) if blind else limit
 
 
 class Sender:

@@ -197,6 +197,18 @@ def test_a_longer_route_is_not_taken_for_congestion_for_long(tmp_path):
     assert rig.agent.bytes_sent - before > 0.95 * 20 * 8000
 
 
+def test_brief_delays_are_not_taken_for_congestion(tmp_path):
+    rig = Rig(tmp_path, Quality(2e6, 0.2, 0.1))
+    channel = rig._channels[rig.agent]
+    carry = channel.carry
+    # What is due in the first 0.2 s of each second is held until then.
+    channel.carry = lambda *sent: [max(at, at // 1 + 0.2) for at in carry(*sent)]
+    rig.agent.queue(3 * MEGABYTE)
+    rig.call()
+    rig.run(10)
+    assert rig.agent.bytes_sent > 0.98 * 10 * 250_000
+
+
 @pytest.mark.parametrize("round_trip", [0.01, 4.0])
 def test_an_unknown_round_trip_is_measured(tmp_path, round_trip):
     rig = Rig(tmp_path, Quality(64_000, round_trip, 0.05))
