@@ -39,14 +39,19 @@ def read_records(path: Path, positions: Iterable[int]) -> list[bytes]:
         return [os.pread(descriptor, end - start, start) for start, end in bounds]
 
 
-def read_equal_records(path: Path, positions: Sequence[int], into: memoryview) -> None:
-    """Fill `into` from a file whose records are all one size, with one call a record."""
-    size = len(into) // len(positions)
-    slots = [(into[start : start + size],) for start in range(0, len(into), size)]
+def read_equal_records(path: Path, positions: Sequence[int], *fields: memoryview) -> None:
+    """From a file whose records are all one size, fill a buffer for each of a record's fields."""
+    count, total = len(positions), sum(map(len, fields))
+    offsets = [position * (total // count) for position in positions]
+    slots = zip(*(_divided(field, count) for field in fields), strict=True)
     with path.open("rb", buffering=0) as file:
-        offsets = [position * size for position in positions]
-        if sum(map(os.preadv, repeat(file.fileno()), slots, offsets)) < len(into):
+        if sum(map(os.preadv, repeat(file.fileno()), slots, offsets)) < total:
             raise _cut_short(path)
+
+
+def _divided(buffer: memoryview, count: int) -> list[memoryview]:
+    size = len(buffer) // count
+    return [buffer[at * size : at * size + size] for at in range(count)]
 
 
 def map_records(path: Path, size: int) -> mmap.mmap:

@@ -67,10 +67,12 @@ class Form:
         return torch.frombuffer(whole, dtype=torch.uint8).view(count, -1)
 
     def pick(self, mapped: Tensor, positions: NDArray[np.int64]) -> tuple[Any, NDArray[Any]]:
-        """As `read`, into torch's memory, whose alignment makes matrix products faster."""
+        """As `read`, from what `mapped` gave."""
         cut = self._row["target"].itemsize
         inputs = mapped[:, cut:].index_select(0, torch.from_numpy(positions)).numpy()
-        targets = mapped.numpy()[positions, :cut]
+        return self._typed(inputs, mapped.numpy()[positions, :cut])
+
+    def _typed(self, inputs: NDArray[Any], targets: NDArray[Any]) -> tuple[Any, NDArray[Any]]:
         return (
             inputs.view(self.input_dtype).reshape(-1, *self.input_shape),
             targets.view(self.target_dtype).reshape(-1, *self.target_shape),
@@ -79,9 +81,13 @@ class Form:
     def read(self, path: Path, positions: Sequence[int]) -> tuple[Any, NDArray[Any]]:
         """Inputs, as one array or a list of them, and targets."""
         if self.encoding == "array":
-            rows = np.empty(len(positions), self._row)
-            records.read_equal_records(path, positions, rows.view(np.uint8).data)
-            return np.array(rows["input"], order="C"), np.array(rows["target"], order="C")
+            # In torch's memory, whose alignment makes matrix products faster.
+            targets, inputs = (
+                torch.empty(len(positions) * self._row[name].itemsize, dtype=torch.uint8).numpy()
+                for name in ("target", "input")
+            )
+            records.read_equal_records(path, positions, targets.data, inputs.data)
+            return self._typed(inputs, targets)
         found, size = records.read_records(path, positions), self._row.itemsize
         targets = np.frombuffer(b"".join(record[:size] for record in found), self._row)["target"]
         decode = decode_image if self.encoding == "image" else _decode_tensor
