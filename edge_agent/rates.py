@@ -2,13 +2,16 @@
 
 import math
 
+import numpy as np
+from numpy.typing import NDArray
+
 from edge_agent.settings import Settings, Training
 
 # How much noise a record's whole life may put on each weight, times the fourth root of their count.
-_LIFETIME_NOISE = 1.2
+_LIFETIME_NOISE = 1.6
 _FEWEST_RUNS = 10
 # With plenty of records the noise stops setting the limit, and plain stability does.
-_LONGEST_STEP = 3.0
+_LONGEST_STEP = 4.0
 _LONGEST_RUN = 12.0
 _USUAL_NOISE_MULTIPLIER = 2.0
 
@@ -21,11 +24,6 @@ def planned_noise(settings: Settings, parameters: int) -> float:
         return training.learning_rate * unit
     runs = max(_FEWEST_RUNS, settings.privacy.runs_per_record)
     return _LIFETIME_NOISE / math.sqrt(runs * math.sqrt(parameters))
-
-
-def update_noise(settings: Settings, parameters: int) -> float:
-    """The same in an update as sent, which also holds its own and its predecessor's rounding."""
-    return planned_noise(settings, parameters) * math.sqrt(1 + settings.codec.uplink_step**2 / 6)
 
 
 def learning_rate(
@@ -45,6 +43,12 @@ def longest_update(settings: Settings, parameters: int) -> float:
         (training.learning_rate or _highest_rate(training)) * training.clip_norm * training.steps
     )
     return 4 * (travel + planned_noise(settings, parameters) * math.sqrt(parameters))
+
+
+def are_opposed(one: NDArray[np.float32], other: NDArray[np.float32], errors: float) -> bool:
+    """Whether two moves point far apart, and by this many standard errors of chance."""
+    least = min(0.9, max(0.4, errors / math.sqrt(len(one))))
+    return bool(one @ other < -least * np.linalg.norm(one) * np.linalg.norm(other))
 
 
 def _noise_at_unit_rate(training: Training, noise_multiplier: float, batch: float) -> float:

@@ -2,7 +2,11 @@
 
 import hashlib
 from collections.abc import Iterable
+from typing import NamedTuple
 
+import numpy as np
+
+from edge_agent.codec.uplink import Floats
 from edge_agent.node import mail, messages
 from edge_agent.node.home import Home
 from edge_agent.node.messages import SHORT_HASH_BYTES, Outcome, Update
@@ -28,15 +32,22 @@ def queue(home: Home, tx: Transaction, run_id: int, update: Update) -> int:
     return mail.queue(home, tx, hub, update, details, update.base_version, update.sequence)
 
 
-def residual(tx: Transaction) -> tuple[bytes, str] | None:
-    """What rounding has left out of earlier updates, and the strictest tier in it."""
+class Residual(NamedTuple):
+    """What rounding has left out of the last `updates`, and the strictest tier in it."""
+
+    values: Floats
+    tier: str
+    updates: int = 1
+
+
+def residual(tx: Transaction) -> Residual | None:
     kept = tx.fact("residual")
-    return (tx.blob(kept[0]), kept[1]) if kept else None
+    return kept and Residual(np.frombuffer(tx.blob(kept[0]), "<f4"), *kept[1:])
 
 
-def keep_residual(tx: Transaction, values: bytes, tier: str) -> None:
+def keep_residual(tx: Transaction, kept: Residual) -> None:
     clear_residual(tx)
-    tx.set_fact("residual", [tx.add_blob(values), tier])
+    tx.set_fact("residual", [tx.add_blob(kept.values.astype("<f4").tobytes()), *kept[1:]])
 
 
 def clear_residual(tx: Transaction) -> None:
@@ -66,7 +77,8 @@ def abandon_run(home: Home, tx: Transaction, reason: str) -> None:
 def hold_back(home: Home, tx: Transaction, block_id: int, reason: str) -> list[int]:
     """Keep whatever was learned from a block, and has not yet left, from leaving by itself."""
     runs = {charge.run_id for charge in tx.all(schema.charges, block_id=block_id)}
-    if tx.find(schema.runs, id=tuple(runs), state="running"):
+    # Any run in progress has started from the residual, which may hold some of the block.
+    if tx.find(schema.runs, id=tuple(runs), state="running") or (runs and tx.fact("residual")):
         abandon_run(home, tx, reason)
     clear_residual(tx)
     waiting = tx.all(schema.outbox, state=State.WAITING, kind="update")

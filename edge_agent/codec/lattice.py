@@ -9,12 +9,12 @@ import numpy as np
 
 from edge_agent.codec import planes
 from edge_agent.codec.layout import Layout
-from edge_agent.codec.uplink import Floats, round_to
+from edge_agent.codec.uplink import FURTHEST, Floats, round_to, small_model_share
 from edge_agent.errors import BadInput
 
 # Biases and norm scales matter more for each value than a large matrix does, and cost little.
-_FULL_STEP_SIZE = 2048
 _FINEST_SHARE = 1 / 8
+_COARSEST = 2  # times a tensor's first spread
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,14 @@ class Point:
         if len(steps) != len(layout.trainable):
             raise BadInput("the snapshot is of another model")
         return cls(layout, tuple(steps), planes.unpack(payload, layout.parameters))
+
+    def towards(self, weights: Floats, threshold: float) -> "Point":
+        """A value moves only once it is `threshold` of a step out, so that it does not flicker."""
+        integers = self.integers.copy()
+        for (_, place), step in zip(self.layout.trainable, self.steps, strict=True):
+            off = weights[place] - integers[place].astype(np.float32) * np.float32(step)
+            integers[place] += round_to(off, step, threshold)
+        return Point(self.layout, self.steps, integers.clip(-FURTHEST, FURTHEST, out=integers))
 
     def snapshot(self) -> bytes:
         return cbor2.dumps([self.steps, planes.pack(self.integers)], canonical=True)
@@ -63,11 +71,13 @@ class Point:
 
 def choose_steps(layout: Layout, weights: Floats, round_change: float) -> tuple[float, ...]:
     """Steps the size of a round's expected change, but never so coarse as to erase a tensor."""
+    # The size of the tensor that the average weight is in.
+    usual_size = sum(entry.size**2 for entry, _ in layout.trainable) / layout.parameters
     steps = []
     for entry, place in layout.trainable:
-        share = min(1.0, max(_FINEST_SHARE, math.sqrt(entry.size / _FULL_STEP_SIZE)))
-        step = round_change * share
+        share = max(_FINEST_SHARE, math.sqrt(entry.size / usual_size))
+        step = round_change * share * small_model_share(layout.parameters)
         spread = float(np.linalg.norm(weights[place])) / math.sqrt(max(1, entry.size))
-        step = min(step, max(spread, step * _FINEST_SHARE)) if spread else step
+        step = min(step, max(_COARSEST * spread, step * _FINEST_SHARE)) if spread else step
         steps.append(float(np.float32(step)))
     return tuple(steps)

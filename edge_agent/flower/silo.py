@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from edge_agent.codec import planes
 from edge_agent.codec.lattice import Point
-from edge_agent.codec.uplink import Floats
+from edge_agent.codec.uplink import FURTHEST, Floats
 from edge_agent.errors import BadInput
 from edge_agent.flower import arrays
 from edge_agent.flower.arrays import Arrays
@@ -102,7 +101,7 @@ def _take(home: Home, make_learner: Callable[[], Learner], model: Arrays) -> Flo
 
     shift = result - (account.accounted if account else own)
     point = Point.nearest(held.layout, held.steps, own + shift)
-    if not starts and np.abs(point.integers).max() >= planes.LARGEST // 4:
+    if not starts and np.abs(point.integers).max() >= FURTHEST:
         raise BadInput("Flower's model has values far too large for this fleet's lattice")
     fault = None if starts else _fault(home, make_learner, point)
     with home.write() as tx:

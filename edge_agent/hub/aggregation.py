@@ -45,10 +45,10 @@ def close_round(home: Home, held_out: HeldOut | None, *, forced: bool) -> int | 
         return None
     longest = combining.longest_norm(home, settings, sound, layout.parameters)
     with home.read() as tx:
-        start = versions.load(tx, newest).steps, Optimiser.of(tx, newest)
+        start = versions.load(tx, newest), Optimiser.of(tx, newest)
         fleet = closing.weights(settings.aggregation)
         taper = rounds.taper(tx, closing, settings, now)
-    maker = Maker(home, settings, layout, *start, fleet, longest, taper)
+    maker = Maker(home, settings, *start, fleet, longest, taper)
     if held_out and settings.aggregation.judge:
         verdict = withholding.vet(maker, held_out, sound)
     else:

@@ -8,17 +8,15 @@ import numpy as np
 
 from edge_agent import rates
 from edge_agent.codec.lattice import Point
-from edge_agent.codec.layout import Layout
 from edge_agent.codec.uplink import Floats
 from edge_agent.hub import combining
 from edge_agent.hub.publishing import Optimiser
 from edge_agent.hub.screening import Sound
-from edge_agent.node import versions
 from edge_agent.node.home import Home
 from edge_agent.settings import Settings
-from store import models
 
 _NOISY_TRIES = 8
+_RELUCTANCE = 0.2
 
 
 @dataclass(frozen=True)
@@ -37,8 +35,7 @@ class Maker:
 
     home: Home
     settings: Settings
-    layout: Layout
-    steps: tuple[float, ...]
+    newest: Point
     optimiser: Optimiser
     fleet: dict[bytes, float]
     longest: float
@@ -61,9 +58,9 @@ class Maker:
         return self._after(change, cycles).point.weights()
 
     def of_noise(self, sound: Sequence[Sound]) -> Iterator[Floats]:
-        """The weights if a round's updates had been nothing but their noise and rounding."""
+        """The weights if a round's updates had been nothing but their noise."""
         shares, cycles = self._shares(sound)
-        planned = rates.update_noise(self.settings, self._parameters)
+        planned = rates.planned_noise(self.settings, self._parameters)
         spreads = {
             each.update.peer_id: min(planned, each.norm / math.sqrt(self._parameters))
             for each in sound
@@ -76,13 +73,11 @@ class Maker:
 
     def at_rest(self) -> "Maker":
         """The same, but starting from the newest version as it is, with no momentum."""
-        with self.home.read() as tx:
-            weights = versions.load(tx, models.newest(tx)).weights()
-        return replace(self, optimiser=Optimiser.at_rest(weights))
+        return replace(self, optimiser=Optimiser.at_rest(self.newest.weights()))
 
     @property
     def _parameters(self) -> int:
-        return self.layout.parameters
+        return self.newest.layout.parameters
 
     def _shares(self, sound: Sequence[Sound]) -> tuple[dict[bytes, float], float]:
         weights = {each.update.peer_id: self.fleet[each.update.peer_id] for each in sound}
@@ -93,5 +88,7 @@ class Maker:
         aggregation = self.settings.aggregation
         change *= np.float32(self.taper)
         optimiser = self.optimiser.after(change, cycles, aggregation.momentum)
-        point = Point.nearest(self.layout, self.steps, optimiser.ahead(aggregation.look_ahead))
+        # The last versions are the ones that stay in use, so they are rounded to the nearest.
+        threshold = 0.5 + _RELUCTANCE * self.taper
+        point = self.newest.towards(optimiser.ahead(aggregation.look_ahead), threshold)
         return Candidate(optimiser, point, cycles)

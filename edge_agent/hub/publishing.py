@@ -1,10 +1,10 @@
 """New versions. The hub learns in floats, and publishes the nearest point on the lattice."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from edge_agent import rates
 from edge_agent.codec.lattice import Point
 from edge_agent.codec.uplink import Floats
 from edge_agent.errors import BadInput
@@ -56,9 +56,7 @@ class Optimiser:
         On an easy task each run goes all the way to the optimum. Momentum and delay then swing
         the fleet from side to side, unless the hub takes less of each update.
         """
-        lengths = np.linalg.norm(change) * np.linalg.norm(self.velocity)
-        opposed = min(0.9, max(0.4, 2 / math.sqrt(len(change))))
-        return bool(change @ self.velocity < -opposed * lengths)
+        return rates.are_opposed(change, self.velocity, errors=2)
 
     def ahead(self, cycles: float) -> Floats:
         """Where the master will be when updates trained from here come back."""

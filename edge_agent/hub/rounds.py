@@ -21,7 +21,7 @@ OLDEST_CYCLES = 10.0
 _MOST_WEIGHT = 3  # times the median agent's
 _ABSENCES_FORGIVEN = 3
 _ABSENCES_REMEMBERED = 30
-_TAPERED_SHARE = 0.4  # of a record's runs
+_TAPERED_SHARE = 0.3  # of a record's runs
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from edge_agent import rates
 from edge_agent.codec.uplink import Floats
 from edge_agent.privacy.randomness import Randomness
 from edge_agent.training import weights
@@ -16,6 +17,7 @@ from store.transaction import Row
 
 _NOISE_AT_ONCE = 1 << 16
 _ALIGNMENT = 16
+_VALUES_COMPARED = 4096
 
 
 class PrivateDescent:
@@ -32,6 +34,8 @@ class PrivateDescent:
         self._clipper = clipper
         self._sample = sample
         self._run = run
+        self._rate = run.learning_rate
+        self._last: Floats | None = None
         parameters = list(weights.trainable(model).values())
         start = torch.from_numpy(base).to(parameters[0].device)
         self._change = torch.from_numpy(np.array(progress)).to(start.device)
@@ -46,14 +50,26 @@ class PrivateDescent:
         total = next(self._noise).to(self._change.device)
         for inputs, targets in self._sample():
             self._clipper.add_clipped_sum(total, inputs, targets, run.clip_norm)
+        self._brake_if_bouncing(total)
         # The divisor is the public expected size. The real size would give a record away.
-        self._change.add_(total, alpha=-run.learning_rate / run.expected_batch)
+        self._change.add_(total, alpha=-self._rate / run.expected_batch)
         # FedProx, after the noise. Solved for the new weights, it is stable at any μ.
-        self._change.div_(1 + run.learning_rate * run.proximal_mu)
+        self._change.div_(1 + self._rate * run.proximal_mu)
 
     def change(self) -> Floats:
         change: Floats = self._change.cpu().numpy()
         return change
+
+    def _brake_if_bouncing(self, total: Tensor) -> None:
+        """Halve the rate when a step points back at the last, as noise never does.
+
+        Clipped steps do not shrink near the optimum, so on an easy task they would jump across it
+        for ever. This sees only noised sums, and so costs no privacy.
+        """
+        sample = total[:: 1 + len(total) // _VALUES_COMPARED].cpu().numpy().copy()
+        if self._last is not None and rates.are_opposed(sample, self._last, errors=4):
+            self._rate /= 2
+        self._last = sample
 
 
 def _noise(randomness: Randomness, count: int, deviation: float) -> Iterator[Tensor]:

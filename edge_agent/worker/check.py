@@ -143,9 +143,10 @@ def _link(home: Home, figures: dict[str, Any]) -> Iterator[Finding]:
 
 
 def _update_bytes(settings: Settings, parameters: int) -> int:
-    """An update is mostly noise, plus the rounding error carried from the one before."""
-    count, multiple = min(parameters, _VALUES_SAMPLED), settings.codec.uplink_step
-    noise, generator = rates.planned_noise(settings, parameters), np.random.default_rng(0)
-    values = noise * (generator.normal(size=count) + multiple * generator.uniform(-0.5, 0.5, count))
+    """An update is mostly noise. The first is the largest, since its step is the finest."""
+    count = min(parameters, _VALUES_SAMPLED)
+    multiple = uplink.step_multiple(settings.codec.uplink_step, parameters, carried=0)
+    noise = rates.planned_noise(settings, parameters)
+    values = noise * np.random.default_rng(0).normal(size=count)
     payload = uplink.quantise(values.astype(np.float32), noise, multiple, math.inf).payload
     return len(payload) * parameters // count + _BUNDLE_BYTES

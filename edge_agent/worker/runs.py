@@ -20,7 +20,7 @@ from edge_agent.node import hooks, versions, windows
 from edge_agent.node.home import Home, require_agent, require_fleet
 from edge_agent.node.messages import SHORT_HASH_BYTES, Update
 from edge_agent.privacy import ledger
-from edge_agent.tiers import strictest_tier
+from edge_agent.tiers import Tier, strictest_tier
 from edge_agent.worker import charging
 from store import models, outbox, schema
 from store.models import Slot
@@ -84,6 +84,9 @@ def _descend(
         run = _running(tx)
         base = models.held_in(tx, Slot.TRAINING)
         weights, saved = versions.load(tx, base).weights(), models.progress(tx)
+        if kept := updates.residual(tx):
+            weights += np.float32(uplink.ANTICIPATED) * kept.values
+            tx.update(schema.runs, {"id": run.id}, tier=strictest_tier([run.tier, kept.tier]))
         rates = [
             (Stock.of(home.paths.records, block), charge.sample_rate)
             for charge in tx.all(schema.charges, run_id=run.id)
@@ -95,7 +98,7 @@ def _descend(
         raise Refused("the interrupted run's records were removed, so it was abandoned")
     progress = np.zeros(len(weights), "<f4") if saved is None else np.frombuffer(saved, "<f4")
     descent = learner.descend(run, rates, weights, progress)
-    del weights, saved, progress  # each is the size of the model
+    del weights, saved, progress, kept  # each is the size of the model
 
     first_step = saved_at = looked_at = home.clock().uptime
     for done in range(run.steps_done + 1, run.steps + 1):
@@ -134,18 +137,16 @@ def _finish(home: Home, run: Row, base: Row, change: Floats, began: float) -> di
     """The update, its residual and the end of the checkpoint are one transaction."""
     orders = home.orders.read().orders
     with home.write() as tx:
-        _running(tx)
-        settings, tiers = home.settings(tx), [run.tier]
+        settings, tier, carried = home.settings(tx), Tier(_running(tx).tier), 0
         if kept := updates.residual(tx):
-            change = change + np.frombuffer(kept[0], "<f4")
-            tiers.append(kept[1])
+            change, carried = change + kept.values, kept.updates
         coming = windows.usable(windows.sources(tx), orders)
         # The better of the next two, since the first may be the tail of one that is closing.
         room = max((windows.capacity(each, orders) for each in islice(coming, 2)), default=math.inf)
         room = _PAYLOAD_SHARE * room - _FIXED_BYTES
-        quantised = uplink.quantise(change, released_noise(run), settings.codec.uplink_step, room)
-        tier = strictest_tier(tiers)
-        updates.keep_residual(tx, quantised.residual.astype("<f4").tobytes(), tier.value)
+        multiple = uplink.step_multiple(settings.codec.uplink_step, len(change), carried)
+        quantised = uplink.quantise(change, released_noise(run), multiple, room)
+        updates.keep_residual(tx, updates.Residual(quantised.residual, tier.value, carried + 1))
 
         charged = ledger.blocks_charged(tx, run.id)
         epsilon = max(block.epsilon_spent for block in tx.all(schema.blocks, id=charged))
