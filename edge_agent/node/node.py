@@ -6,6 +6,7 @@ afresh from `now` what is open and what is due.
 
 import math
 from collections.abc import Callable
+from itertools import islice
 
 from edge_agent.node import windows
 from edge_agent.node.gate import Gate
@@ -26,6 +27,9 @@ from transport.udp import is_literal
 _LONGEST_PLAN = 6 * HOUR
 _STEP_NOTICED = 0.5
 _LOOKUP_RETRY = 30.0
+_REST, _LONGEST_REST = 4, 1.0  # after a plan: times its length, and in seconds
+_WOKEN_AT_ONCE = 16
+_PREPARING_SECONDS = 0.2
 # The rate is nominal: a hub with no windows of its own talks at its callers' rates.
 _ALWAYS = Window(-math.inf, math.inf, Radio(math.inf), 0, -math.inf)
 
@@ -51,7 +55,7 @@ class Node:
             random_bytes=home.random_bytes,
         )
         self._planned: Instant | None = None
-        self._replan_at = -math.inf
+        self._replan_at = self._rested_at = -math.inf
         self._contacts: dict[bytes, tuple[Call, Contact]] = {}
         self._hosts: dict[str, tuple[str | None, float]] = {}
         self._forgotten: set[bytes] = set()
@@ -74,14 +78,29 @@ class Node:
         """Do what is due, and return the uptime at which to be called again."""
         now = self._home.clock()
         stepped = self._planned is None or abs(now.step_since(self._planned)) > _STEP_NOTICED
-        if stepped or self._post.changed or now.uptime >= self._replan_at:
+        changed = self._post.changed
+        # A caller's mail concerns that caller alone. Anything else may concern every peer.
+        everyone = stepped or now.uptime >= self._replan_at or changed & self._contacts.keys()
+        if everyone or (changed and now.uptime >= self._rested_at):
             self._replan()
-            now = self._home.clock()
+            concerned = self._link.in_contact() if everyone else changed | self._contacts.keys()
+            self._post.put_off |= dict.fromkeys(sorted(concerned))
+            began, now = now, self._home.clock()
+            # A plan looks at a whole fleet, so mail may not keep a hub planning all the time.
+            self._rested_at = now.uptime + min(_LONGEST_REST, _REST * (now.uptime - began.uptime))
+        # A few peers at a time, so that a crowd's models do not keep a caller waiting.
+        for peer_id in list(islice(self._post.put_off, _WOKEN_AT_ONCE)):
+            del self._post.put_off[peer_id]
+            self._link.wake(peer_id)
+        self._post.prepares_until = now.uptime + _PREPARING_SECONDS
         capped_until = self._gate.capped_until
         wake = self._link.transmit(now.uptime, self._send)
-        if self._post.changed or self._gate.capped_until != capped_until:
+        if self._post.changed & self._contacts.keys() or self._gate.capped_until != capped_until:
             self._replan_at = now.uptime
-        return min(self._replan_at, math.inf if wake is None else wake)
+        if self._post.put_off:
+            return now.uptime
+        mail_at = max(now.uptime, self._rested_at) if self._post.changed else math.inf
+        return min(self._replan_at, mail_at, math.inf if wake is None else wake)
 
     def stop(self) -> None:
         self._gate.shut()
@@ -102,7 +121,7 @@ class Node:
         # Shut first: if the store or the settings cannot be read, the gate stays that way.
         self._gate.shut()
         self.work_at = math.inf
-        self._post.changed, self._replan_at = False, -math.inf
+        self._post.changed, self._replan_at = set(), -math.inf
         orders = self._home.orders.keep_time().orders
         now = self._planned = orders.anchor
         self.level = orders.level
@@ -160,8 +179,6 @@ class Node:
         for peer_id in self._contacts.keys() - contacts.keys():
             self._link.close(peer_id)
         self._contacts = contacts
-        for peer_id in sorted(self._link.in_contact()):
-            self._link.wake(peer_id)
 
     def _contact(self, peer_id: bytes, call: Call, host: str, orders: Orders) -> Contact:
         radio, now = call.radio, orders.anchor

@@ -1,5 +1,7 @@
 """The store, as the link sees it."""
 
+import math
+
 from edge_agent.errors import BadInput
 from edge_agent.node import mail
 from edge_agent.node.home import Home
@@ -11,12 +13,17 @@ from transport.link import Address, Waiting
 
 
 class StorePost:
-    """`changed` is set whenever something happens that could alter the node's plans."""
+    """`changed` holds the peers with whom something has happened that could alter the plans.
+
+    Past the uptime `prepares_until` no new bundle is made, and the peer is added to `put_off`.
+    """
 
     def __init__(self, home: Home, role: Role) -> None:
         self._home = home
         self._role = role
-        self.changed = False
+        self.changed: set[bytes] = set()
+        self.prepares_until = math.inf
+        self.put_off: dict[bytes, None] = {}
 
     def peer(self, node_id: bytes) -> PublicIdentity | None:
         with self._home.read() as tx:
@@ -28,7 +35,10 @@ class StorePost:
         with self._home.write() as tx:
             if (peer := mail.member(tx, peer_id)) is None:
                 return None
-            self._role.prepare(tx, peer)
+            if self._home.clock().uptime <= self.prepares_until:
+                self._role.prepare(tx, peer)
+            else:
+                self.put_off[peer_id] = None
             # A one-way push gets no receipt, so anything ahead of the model would stay there.
             for row in sorted(
                 outbox.pending(tx, peer_id=peer_id), key=lambda row: row.kind != "model"
@@ -48,12 +58,13 @@ class StorePost:
 
     def acknowledged(self, peer_id: bytes, bundle_id: bytes) -> None:
         with self._home.write() as tx:
-            self.changed |= mail.acknowledge(self._home, tx, self._role, peer_id, bundle_id)
+            if mail.acknowledge(self._home, tx, self._role, peer_id, bundle_id):
+                self.changed.add(peer_id)
 
     def pushed(self, peer_id: bytes, bundle_id: bytes) -> None:
         with self._home.write() as tx:
             self._role.pushed(tx, tx.get(schema.outbox, bundle_id=bundle_id))
-        self.changed = True
+        self.changed.add(peer_id)
 
     def has_received(self, peer_id: bytes, bundle_id: bytes) -> bool:
         with self._home.read() as tx:
@@ -69,13 +80,14 @@ class StorePost:
                 # The same bytes would fail again, so the sender gets its receipt and moves on.
                 mail.note_arrival(self._home, tx, peer, data, "refused", "link")
                 self._home.log(tx, "refused", f"a bundle from {peer.name}: {fault}")
-        self.changed = True
+        self.changed.add(peer_id)
 
     def heard(self, peer_id: bytes, address: Address) -> None:
         with self._home.write() as tx:
             now, known = self._home.clock().wall, tx.get(schema.peers, node_id=peer_id).address
             tx.update(schema.peers, {"node_id": peer_id}, address=address, last_contact_at=now)
-        self.changed |= known != list(address)
+        if known != list(address):
+            self.changed.add(peer_id)
 
     def load_state(self, peer_id: bytes) -> bytes | None:
         with self._home.read() as tx:
