@@ -121,8 +121,7 @@ class Daemon:
             if self._worker in ready:
                 self._collect_worker()
             if self._port in ready:
-                for datagram, address in self._port.receive():
-                    self._node.receive(datagram, address)
+                self._node.receive_all(list(self._port.receive()))
 
     def _start_worker(self) -> float:
         """Returns when to look again."""

@@ -27,6 +27,8 @@ class Database:
         self._durable = durable
         self._patience = patience
         self._recall, self._data_version = Recall(), [0]
+        self._joint: Transaction | None = None
+        self._spoilt = False
         self._engine = sql.create_engine("sqlite://", creator=self._connect, poolclass=sql.NullPool)
         with self._explained():
             self._connection = self._engine.connect()
@@ -55,11 +57,23 @@ class Database:
         return database
 
     def read(self) -> AbstractContextManager[Transaction]:
-        return self._transaction("BEGIN")
+        return self._shared() if self._joint else self._transaction("BEGIN")
 
     def write(self) -> AbstractContextManager[Transaction]:
         # Taking the lock first means that what was read is still true at the commit.
-        return self._transaction("BEGIN IMMEDIATE")
+        return self._shared() if self._joint else self._transaction("BEGIN IMMEDIATE")
+
+    @contextmanager
+    def one_commit(self) -> Iterator[None]:
+        """Every transaction inside is part of one. If any fails, even unnoticed, none is kept."""
+        with self.write() as self._joint:
+            self._spoilt = False
+            try:
+                yield
+            finally:
+                self._joint = None
+            if self._spoilt:
+                raise StoreError(f"cannot use {self.path}: a part of a joint commit failed")
 
     def damage(self) -> list[str]:
         """What SQLite's own check finds wrong."""
@@ -69,6 +83,16 @@ class Database:
 
     def close(self) -> None:
         self._connection.close()
+
+    @contextmanager
+    def _shared(self) -> Iterator[Transaction]:
+        assert self._joint
+        try:
+            with self._explained():
+                yield self._joint
+        except BaseException:
+            self._spoilt = True
+            raise
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[Transaction]:

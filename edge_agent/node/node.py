@@ -5,7 +5,8 @@ afresh from `now` what is open and what is due.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import islice
 
 from edge_agent.node import windows
@@ -28,6 +29,8 @@ _LONGEST_PLAN = 6 * HOUR
 _STEP_NOTICED = 0.5
 _LOOKUP_RETRY = 30.0
 _REST, _LONGEST_REST = 4, 1.0  # after a plan: times its length, and in seconds
+_CROWD = 4  # addresses heard in one turn
+_CAREFUL_SECONDS = 600.0
 _WOKEN_AT_ONCE = 16
 _PREPARING_SECONDS = 0.2
 # The rate is nominal: a hub with no windows of its own talks at its callers' rates.
@@ -46,17 +49,10 @@ class Node:
         self._role = role
         self._resolve = resolve
         self._gate = Gate(home, emit)
-        self._post = StorePost(home, role)
-        self._link = Link(
-            home.identity,
-            self._post,
-            Shelf(home.paths.incoming, durable=home.durable),
-            answers=self._answers,
-            random_bytes=home.random_bytes,
-        )
+        self._start_link()
+        self._careful_until = -math.inf
         self._planned: Instant | None = None
         self._replan_at = self._rested_at = -math.inf
-        self._contacts: dict[bytes, tuple[Call, Contact]] = {}
         self._hosts: dict[str, tuple[str | None, float]] = {}
         self._forgotten: set[bytes] = set()
         self.plans_made = 0
@@ -73,6 +69,24 @@ class Node:
         ):
             self._gate.count_received(len(datagram))
         self._link.receive(datagram, address, self._home.clock().uptime)
+
+    def receive_all(self, arrivals: Sequence[tuple[bytes, Address]]) -> None:
+        """A crowd shares one commit, or the disk would make its calls time out and multiply.
+
+        Nothing is sent meanwhile, so a receipt still follows the commit.
+        """
+        now, callers = self._home.clock().uptime, {address for _, address in arrivals}
+        crowded = len(callers) >= _CROWD and now >= self._careful_until
+        try:
+            with self._home.database.one_commit() if crowded else nullcontext():
+                for datagram, address in arrivals:
+                    self.receive(datagram, address)
+        except BaseException:
+            if crowded:
+                # The link remembers what the store has not kept, so it starts as after a crash.
+                self._start_link()
+                self._replan_at, self._careful_until = -math.inf, now + _CAREFUL_SECONDS
+            raise
 
     def advance(self) -> float:
         """Do what is due, and return the uptime at which to be called again."""
@@ -105,6 +119,18 @@ class Node:
     def stop(self) -> None:
         self._gate.shut()
         self._link.flush()
+
+    def _start_link(self) -> None:
+        home = self._home
+        self._post = StorePost(home, self._role)
+        self._link = Link(
+            home.identity,
+            self._post,
+            Shelf(home.paths.incoming, durable=home.durable),
+            answers=self._answers,
+            random_bytes=home.random_bytes,
+        )
+        self._contacts: dict[bytes, tuple[Call, Contact]] = {}
 
     def _is_below(self, peer_id: bytes) -> bool:
         """Whether this is a relay, and that one of its agents."""
