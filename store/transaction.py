@@ -88,6 +88,16 @@ class Transaction:
     def add_blob(self, data: bytes) -> int:
         return self.insert(schema.blobs, data=data)
 
+    def add_large_blob(self, *parts: memoryview) -> int:
+        """Written in place. SQLite makes two copies of a value that it is given whole."""
+        room = sql.func.zeroblob(sum(part.nbytes for part in parts))
+        blob_id = self._write(schema.blobs, schema.blobs.insert().values(data=room), {}).lastrowid
+        driver: Any = self.connection.connection.driver_connection
+        with driver.blobopen("blobs", "data", blob_id) as blob:
+            for part in parts:
+                blob.write(part)
+        return blob_id
+
     def blob(self, blob_id: int, offset: int = 0, length: int = -1) -> bytes:
         # SQL's substr() would load the whole value to return a part of it.
         driver: Any = self.connection.connection.driver_connection

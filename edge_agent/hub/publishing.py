@@ -69,13 +69,13 @@ def publish(
     previous = models.version_in(tx, models.Slot.GLOBAL)
     number = max(previous.number, tx.fact("highest_seen", 0)) + 1 if previous else 0
     parent = previous.digest[:SHORT_HASH_BYTES] if previous else b""
-    state = np.concatenate([optimiser.master, optimiser.velocity]).astype("<f4", copy=False)
+    state = [np.ascontiguousarray(v, "<f4").data for v in (optimiser.master, optimiser.velocity)]
     versions.save(
         tx,
         home.clock().wall,
         versions.sign(home.identity, number, point, parent),
         point,
-        optimiser_id=tx.add_blob(state.tobytes()),
+        optimiser_id=tx.add_large_blob(*state),
         cycle=previous.cycle + cycles if previous else 0.0,
         rate=optimiser.rate,
         note=note,
