@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import cbor2
@@ -49,15 +50,12 @@ class Point:
     def snapshot(self) -> bytes:
         return cbor2.dumps([self.steps, planes.pack(self.integers)], canonical=True)
 
-    def delta_from(self, earlier: "Point") -> bytes:
-        return planes.pack(self.integers - earlier.integers)
-
     def moved_by(self, delta: bytes) -> "Point":
         change = planes.unpack(delta, len(self.integers))
         return Point(self.layout, self.steps, self.integers + change)
 
     def digest(self) -> bytes:
-        digest = hashlib.sha256(self.layout.digest + cbor2.dumps(self.steps, canonical=True))
+        digest = hashlib.sha256(_heading(self.layout, self.steps))
         digest.update(self.integers.astype("<i4", copy=False).data)
         return digest.digest()
 
@@ -67,6 +65,22 @@ class Point:
         for (_, place), step in zip(self.layout.trainable, self.steps, strict=True):
             weights[place] *= np.float32(step)
         return weights
+
+
+def checked_chunks(layout: Layout, snapshot: bytes, expected: bytes) -> Iterator[planes.Integers]:
+    """A snapshot's integers, a few at a time. After the last, a wrong digest raises BadInput."""
+    steps, payload = cbor2.loads(snapshot)
+    digest = hashlib.sha256(_heading(layout, steps))
+    for chunk in planes.unpack_chunks(payload, layout.parameters):
+        digest.update(chunk.astype("<i4", copy=False).data)
+        yield chunk
+    if digest.digest() != expected:
+        raise BadInput("the snapshot does not match its digest")
+
+
+def delta(start: Iterable[planes.Integers], end: Iterable[planes.Integers]) -> bytes:
+    """From the chunks of two versions, so that neither is ever whole in memory."""
+    return planes.pack_chunks(new - old for old, new in zip(start, end, strict=True))
 
 
 def choose_steps(layout: Layout, weights: Floats, round_change: float) -> tuple[float, ...]:
@@ -81,3 +95,7 @@ def choose_steps(layout: Layout, weights: Floats, round_change: float) -> tuple[
         step = min(step, max(_COARSEST * spread, step * _FINEST_SHARE)) if spread else step
         steps.append(float(np.float32(step)))
     return tuple(steps)
+
+
+def _heading(layout: Layout, steps: tuple[float, ...]) -> bytes:
+    return layout.digest + cbor2.dumps(steps, canonical=True)

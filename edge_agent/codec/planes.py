@@ -10,7 +10,7 @@ all zeros. Such a chunk goes as the gaps between its other values, and their mag
 coded as above.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import zstandard
@@ -35,10 +35,15 @@ _PARAMETERS = zstandard.ZstdCompressionParameters.from_level(
 
 
 def pack(values: Integers) -> bytes:
+    return pack_chunks(values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK))
+
+
+def pack_chunks(chunks: Iterable[Integers]) -> bytes:
+    """Each must be as long as `unpack_chunks` gives it."""
     stream = zstandard.ZstdCompressor(compression_params=_PARAMETERS).compressobj()
     packed = []
-    for start in range(0, len(values), _CHUNK):
-        for part in _parts(values[start : start + _CHUNK]):
+    for chunk in chunks:
+        for part in _parts(chunk):
             packed.append(stream.compress(part))
             if len(part) >= _OWN_BLOCK_BYTES:
                 packed.append(stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
@@ -46,18 +51,23 @@ def pack(values: Integers) -> bytes:
 
 
 def unpack(data: bytes, count: int) -> Integers:
-    """Never inflates more than `count` values need, whatever the data claims."""
     values = np.empty(count, np.int32)
+    for place, chunk in enumerate(unpack_chunks(data, count)):
+        values[place * _CHUNK : (place + 1) * _CHUNK] = chunk
+    return values
+
+
+def unpack_chunks(data: bytes, count: int) -> Iterator[Integers]:
+    """Never inflates more than `count` values need, whatever the data claims."""
     decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 20, format=_FORMAT)
     try:
         with decompressor.stream_reader(data) as reader:
             for start in range(0, count, _CHUNK):
-                values[start : start + _CHUNK] = _chunk(reader, min(_CHUNK, count - start))
+                yield _chunk(reader, min(_CHUNK, count - start))
             if reader.read(1):
                 raise ValueError("it is too long")
     except (zstandard.ZstdError, ValueError) as error:
         raise BadInput(f"the data does not hold {count:,} values: {error}") from None
-    return values
 
 
 def _parts(values: Integers) -> Iterator[bytes]:

@@ -1,5 +1,6 @@
 """Deltas between versions, each made once however many agents need it."""
 
+from edge_agent.codec import lattice
 from edge_agent.node import versions
 from store.transaction import Row, Transaction
 
@@ -13,7 +14,7 @@ def between(tx: Transaction, start: Row, end: Row) -> bytes:
     key = start.digest, end.digest
     delta = _made.pop(key, None)
     if delta is None:
-        delta = versions.load(tx, end).delta_from(versions.load(tx, start))
+        delta = lattice.delta(versions.chunks(tx, start), versions.chunks(tx, end))
         # A hub sends only its newest version, so deltas to any other are finished with.
         for other in [other for other in _made if other[1] != end.digest]:
             del _made[other]

@@ -1,12 +1,14 @@
 """Signed model versions in the store."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 import cbor2
 
 from edge_agent.codec import tensors
-from edge_agent.codec.lattice import Point
+from edge_agent.codec.lattice import Point, checked_chunks
 from edge_agent.codec.layout import Layout
+from edge_agent.codec.planes import Integers
 from edge_agent.errors import BadInput, Failure
 from edge_agent.node.messages import Manifest
 from store import schema
@@ -14,6 +16,7 @@ from store.transaction import Row, Transaction
 from transport.identity import Identity, PublicIdentity
 
 _CONTEXT = b"model"
+_UNREADABLE = (BadInput, cbor2.CBORError, TypeError, ValueError)
 
 
 class Damaged(Failure):
@@ -61,11 +64,19 @@ def save(tx: Transaction, at: float, manifest: Manifest, point: Point, **columns
 
 def load(tx: Transaction, version: Row) -> Point:
     """Checked against the signed digest, so that a rotten disk cannot pass for a model."""
-    with suppress(BadInput, cbor2.CBORError, TypeError, ValueError):
+    with suppress(*_UNREADABLE):
         point = Point.from_snapshot(layout_of(tx), tx.blob(version.weights_id))
         if point.digest() == version.digest:
             return point
     raise Damaged(f"version {version.number} in the store is damaged")
+
+
+def chunks(tx: Transaction, version: Row) -> Iterator[Integers]:
+    """The same check as `load`, for a daemon that cannot spare the memory."""
+    try:
+        yield from checked_chunks(layout_of(tx), tx.blob(version.weights_id), version.digest)
+    except _UNREADABLE:
+        raise Damaged(f"version {version.number} in the store is damaged") from None
 
 
 def export(tx: Transaction, version: Row) -> bytes:

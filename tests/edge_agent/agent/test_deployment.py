@@ -3,7 +3,7 @@ import pytest
 import safetensors.numpy
 
 from edge_agent.agent import deployment
-from edge_agent.codec.lattice import Point
+from edge_agent.codec.lattice import Point, delta
 from edge_agent.errors import Refused
 from edge_agent.hub.publishing import Optimiser, publish
 from edge_agent.node import mail, versions
@@ -115,7 +115,9 @@ def test_a_model_that_the_hub_did_not_sign_is_not_taken_and_a_snapshot_follows(b
         good, other = (Point.nearest(old.layout, old.steps, values) for values in (GOOD, -GOOD))
         publish(bench.hub, tx, good, Optimiser.at_rest(GOOD), 1, "")
         signed = models.newest(tx)
-        model = Model(1, signed.parent, signed.signature, 0, other.delta_from(old), [])
+        model = Model(
+            1, signed.parent, signed.signature, 0, delta([old.integers], [other.integers]), []
+        )
         peer = mail.member(tx, agent.identity.public.node_id)
         mail.queue(bench.hub, tx, peer, model, {"version": 1, "updates": []}, base_version=0)
     bench.carry(bench.hub, agent)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from edge_agent.codec import planes, uplink
-from edge_agent.codec.lattice import Point, choose_steps
+from edge_agent.codec.lattice import Point, choose_steps, delta
 from edge_agent.codec.layout import Entry, Layout
 from edge_agent.errors import BadInput
 
@@ -90,7 +90,7 @@ def test_one_delta_spans_many_versions_exactly():
     steps = choose_steps(LAYOUT, NOISE[0], 0.05)
     first = Point.from_snapshot(LAYOUT, Point.nearest(LAYOUT, steps, NOISE[0]).snapshot())
     last = Point.nearest(LAYOUT, steps, NOISE[0] + 0.02 * NOISE[1:11].sum(0))
-    caught_up = first.moved_by(last.delta_from(first))
+    caught_up = first.moved_by(delta([first.integers], [last.integers]))
     assert caught_up.digest() == last.digest() != first.digest()
     assert caught_up.weights().tobytes() == last.weights().tobytes()
 

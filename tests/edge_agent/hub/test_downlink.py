@@ -3,18 +3,20 @@ import math
 import cbor2
 import pytest
 
-from edge_agent.codec.lattice import Point
+from edge_agent.codec import lattice
 from edge_agent.hub import deltas
 from edge_agent.hub.schedules import NextOpenings
+from edge_agent.node.versions import Damaged
+from store import schema
 from tests.support import rows, settle, slots, train, weights
 
 
 @pytest.fixture
 def made(monkeypatch):
     """Every delta that is encoded."""
-    made, encode = [], Point.delta_from
+    made, encode = [], lattice.delta
     monkeypatch.setattr(deltas, "_made", {})
-    monkeypatch.setattr(Point, "delta_from", lambda *ends: made.append(encode(*ends)) or made[-1])
+    monkeypatch.setattr(lattice, "delta", lambda *ends: made.append(encode(*ends)) or made[-1])
     return made
 
 
@@ -66,3 +68,14 @@ def test_a_remembered_opening_follows_the_schedule_and_the_clock_both_ways():
         (daily(2000), 100, 2000),
     ]:
         assert openings.next(b"agent", stored, now) == expected
+
+
+@pytest.mark.parametrize("rotten", [0, 1])
+def test_no_delta_is_made_from_or_to_a_version_that_is_not_as_signed(bench, made, rotten):
+    publish(bench, bench.agent(records=200))
+    ends = rows(bench.hub, "versions")
+    with bench.hub.write() as tx:
+        other = tx.blob(ends[1 - rotten].weights_id)
+        tx.update(schema.blobs, {"id": ends[rotten].weights_id}, data=other)
+        with pytest.raises(Damaged, match=f"version {rotten}"):
+            deltas.between(tx, *ends)
