@@ -76,8 +76,10 @@ def enrol(
     with home.write() as tx:
         require_hub(tx)
         authority = _authority(home, tx, authority_file)
+        below = (p for p in tx.all(schema.peers, revoked=False) if p.node_id != tx.fact("hub_id"))
+        owners = {peer.name.casefold(): peer.node_id for peer in below}
         for name, agent, relay in asking:
-            _admit(home, tx, name, agent)
+            _admit(home, tx, name, agent, owners)
             if relay:
                 before = tx.get(schema.members, peer_id=agent.node_id).speaks_for
                 most = speaks_for or before or 1
@@ -122,21 +124,23 @@ def revoke(home: Home, name: str) -> int:
     return len(waiting)
 
 
-def _admit(home: Home, tx: Transaction, name: str, agent: PublicIdentity) -> None:
+def _admit(
+    home: Home, tx: Transaction, name: str, agent: PublicIdentity, owners: dict[str, bytes]
+) -> None:
+    """`owners` holds the agent that has each name in use, and is kept up to date."""
     above = {home.identity.public.node_id, tx.fact("hub_id")}
     if agent.node_id in above or agent.to_bytes() == tx.fact("charter", [None])[0]:
         raise BadInput(f"{name} is this hub or one above it, so updates would go round in a circle")
-    for peer in tx.all(schema.peers):
-        if peer.node_id in above:
-            continue
-        same_keys = peer.node_id == agent.node_id
-        if same_keys and peer.revoked:
-            raise BadInput(f"{name}'s keys were revoked; on that agent, run `init --new-keys`")
-        if not same_keys and not peer.revoked and peer.name.casefold() == name.casefold():
-            raise BadInput(
-                f"the name {name} belongs to an agent with other keys; choose another name, "
-                f"or first run `edge-agent hub revoke {name}`"
-            )
+    known = tx.find(schema.peers, node_id=agent.node_id)
+    if known and known.revoked:
+        raise BadInput(f"{name}'s keys were revoked; on that agent, run `init --new-keys`")
+    if known:
+        owners.pop(known.name.casefold(), None)
+    if owners.setdefault(name.casefold(), agent.node_id) != agent.node_id:
+        raise BadInput(
+            f"the name {name} belongs to an agent with other keys; choose another name, "
+            f"or first run `edge-agent hub revoke {name}`"
+        )
     if tx.find(schema.members, peer_id=agent.node_id):
         tx.update(schema.peers, {"node_id": agent.node_id}, name=name)
         tx.update(schema.members, {"peer_id": agent.node_id}, alert="")
