@@ -8,7 +8,7 @@ still measured, and it is trusted again once they have helped for long enough to
 from collections.abc import Sequence
 from dataclasses import replace
 
-from edge_agent.hub import alerts, combining, effects, history, intake, screening
+from edge_agent.hub import alerts, combining, effects, history, intake, memory, screening
 from edge_agent.hub.holdout import HeldOut
 from edge_agent.hub.rounds import Round
 from edge_agent.hub.screening import Sound
@@ -52,6 +52,7 @@ def _review(
         wanted = held_out and (judged or aggregation.weights == "quality")
         if held_out and wanted and not (gap := effects.gap(held_out)):
             found = effects.measure(home, held_out, fresh, settings.training.clip_norm, parameters)
+            memory.release(parameters)
 
     with home.write() as tx:
         if gap and not tx.find(schema.alerts, kind=alerts.Kind.UNJUDGED):
