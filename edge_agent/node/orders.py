@@ -6,6 +6,7 @@ which needs no disk space. So silence cannot race a send, and a change that fail
 """
 
 import json
+import os
 import secrets
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -70,9 +71,9 @@ class OrderBook:
         """The policy as it stands now."""
         stored = self._stored()
         orders = stored.orders.at(self._clock())
-        if orders.standing.mode != Mode.SILENT and not self._permit.exists():
+        if orders.standing.mode != Mode.SILENT and not os.access(self._permit, os.F_OK):
             orders = replace(orders, standing=SILENT)
-        return replace(stored, orders=orders)
+        return Policy(orders, stored.levels, stored.journal, stored.next_id, stored.readable)
 
     def change(self, edit: Callable[[Policy], Policy], *, must_save: bool = True) -> Policy:
         """Standing silence need not be saved, since the missing permit is that order."""
@@ -118,7 +119,7 @@ class OrderBook:
 
     def _stored(self) -> Policy:
         try:
-            data = self._file.read_bytes()
+            data = _contents(self._file)
             if self._parsed is None or self._parsed[0] != data:
                 self._parsed = data, _parse(json.loads(data))
             return self._parsed[1]
@@ -132,6 +133,15 @@ class OrderBook:
 
     def _allow(self) -> None:
         write_atomically(self._permit, b"", durable=self._durable)
+
+
+def _contents(path: Path) -> bytes:
+    """Read for every datagram, so without the cost of a buffered file."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, os.fstat(descriptor).st_size)
+    finally:
+        os.close(descriptor)
 
 
 def _worth_saving(stored: Orders, current: Orders) -> bool:
