@@ -88,8 +88,8 @@ class Training(Section):
 
 
 class Codec(Section):
-    uplink_step: Annotated[float, Field(ge=0.01, le=16)] = 5.0
-    downlink_step: Annotated[float, Field(ge=0.01, le=16)] = 2.5
+    uplink_step: Annotated[float, Field(ge=0.01, le=16)] = 4.0
+    downlink_step: Annotated[float, Field(ge=0.01, le=16)] = 2.0
 
 
 class Aggregation(Section):
@@ -130,6 +130,7 @@ class Aggregation(Section):
 class Push(Section):
     loss: Annotated[float, Field(ge=0, le=0.8)] = 0.35
     bytes_per_day: Annotated[int, _spelled(parse_size), Field(ge=0)] = 1_000_000
+    skip_one_window: bool = True
 
 
 class Link(Section):

@@ -1,7 +1,8 @@
 """Sending a model into an agent's window with no answer expected, for agents under silence.
 
 An agent that falls silent on an order cannot say so. The hub therefore also pushes when a window
-is open and a waiting model has made no progress for a while.
+is open and a waiting model has made no progress for a while, but not into a first quiet window,
+which has more often been missed.
 """
 
 import math
@@ -104,6 +105,11 @@ class Pusher:
             return None, math.inf
         if window.start > now:
             return None, window.start
+        settings = self._home.settings(tx).push
+        if settings.skip_one_window and schedules.may_be_missing(
+            member, window, peer.last_contact_at
+        ):
+            return None, window.end
 
         last = history[-1] if history else None
         if last and window.opened <= last.at <= now < last.at + HOUR and last.version == newest:
@@ -111,7 +117,7 @@ class Pusher:
         if now < (due := self._due(member, window, newest, link)):
             return None, min(due, window.end)
         spent = sum(push.size for push in history if abs(now - push.at) < DAY)
-        left = self._home.settings(tx).push.bytes_per_day - spent
+        left = settings.bytes_per_day - spent
         if window.radio.byte_allowance is not None:
             used = sum(push.size for push in history if push.at >= max(window.opened, now - DAY))
             left = min(left, window.radio.byte_allowance - used)

@@ -12,7 +12,7 @@ import cbor2
 from edge_agent.node.messages import Period, Schedule
 from edge_agent.node.windows import Source, upcoming
 from scheduler.spans import Span, union, without
-from scheduler.units import HOUR
+from scheduler.units import DAY, HOUR
 from scheduler.windows import Always, Once, Radio, Repeating, Window
 from store import schema
 from store.transaction import Row, Transaction
@@ -70,6 +70,21 @@ def _sources(openings: Openings) -> list[Source]:
 def silences_of(member: Row, start: float, end: float) -> list[Span]:
     periods = member.schedule[2] if member.schedule else []
     return union(span for period in periods for span in _rule(period).spans(start, end))
+
+
+def may_be_missing(member: Row, window: Window, heard_at: float | None) -> bool:
+    """Whether this is the first window in which an agent is quiet, with another within a day."""
+    if heard_at is None or heard_at >= window.opened or math.isinf(window.end):
+        return False
+    first = next((each for each in windows_of(member, heard_at) if each.opened > heard_at), None)
+    following = next(windows_of(member, window.end), None)
+    return (
+        first is not None
+        and first.end >= window.end
+        and following is not None
+        and following.start <= window.opened + DAY
+        and not silences_of(member, window.start, window.end)
+    )
 
 
 def next_chance(member: Row, start: float, deadline: float) -> float:

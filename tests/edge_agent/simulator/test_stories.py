@@ -139,6 +139,20 @@ def test_a_silent_agent_deploys_model_after_model_at_thirty_percent_loss(simulat
     assert all(before[0] < after[0] and before[1] == after[1] for before, after in pairwise(seen))
 
 
+@pytest.mark.parametrize(("skipping", "pushes_made"), [(True, 1), (False, 2)])
+def test_a_first_quiet_window_gets_no_push(simulate, skipping, pushes_made):
+    quiet = {"windows": [{"length": "5m", "every": "12h", "rate": "96kbit"}]}
+    quiet["offline"] = [{"from": "20h", "for": "20h"}]
+    logged = []
+
+    def watch(fleet):
+        fleet.world.at(2 * DAY, lambda: logged.extend(rows(fleet.hub.home, "audit", event="push")))
+
+    settings = {"push": {"skip_one_window": skipping}, "aggregation": {"buffer": 1}}
+    simulate(2.1, {"windows": ALWAYS}, quiet, settings=settings, prepare=watch)
+    assert len(logged) == pushes_made
+
+
 def test_pushes_keep_to_their_byte_budget(simulate):
     silent = {"emcon": [{"from": "2h"}], "windows": ALWAYS}
     settings = {"push": {"bytes_per_day": "10kB"}}
