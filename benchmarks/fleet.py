@@ -34,7 +34,7 @@ def main() -> None:
             f"ε {found['epsilon']:.2f}, {found['updates']} updates, {found['bits_up']:.2f} + "
             f"{found['bits_down']:.2f} bits a parameter a round on the air"
         )
-        print("  every second day:", *(f"{each:.1%}" for each in found["by_day"][::2]), flush=True)
+        print("  every fourth day:", *(f"{each:.1%}" for each in found["by_day"]), flush=True)
         for message in found["messages"]:
             print("  alert:", message)
     print(f"mean accuracy {statistics.fmean(accuracies):.1%}")

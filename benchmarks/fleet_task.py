@@ -20,11 +20,12 @@ import torch
 from edge_agent.settings import validated
 from edge_agent.simulator.fleet import Fleet, fleet_of
 from edge_agent.simulator.scenario import Scenario
+from scheduler.units import DAY
 from store import schema
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 IMAGES = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
-RUNS = 40
+RUNS, DAYS = 40, 32
 HELD_OUT = 1000
 
 
@@ -64,6 +65,7 @@ def run(campaign: Campaign) -> dict:
         with fleet_of(scenario, campaign.seed) as fleet:
             for member in fleet.members:
                 _skip_trials(member.host.make_learner())
+            _score_every_fourth_day(fleet)
             if campaign.meddle:
                 campaign.meddle(fleet)
             report = fleet.run()
@@ -75,7 +77,7 @@ def run(campaign: Campaign) -> dict:
         "name": campaign.name,
         "seed": campaign.seed,
         "accuracy": days[-1]["accuracy"],
-        "by_day": [day["accuracy"] for day in days],
+        "by_day": [day["accuracy"] for day in days if "accuracy" in day],
         "epsilon": total["epsilon_spent"],
         "updates": total["updates_counted"],
         "bits_up": total["bytes_up"] * bits,
@@ -122,7 +124,7 @@ def _scenario(campaign: Campaign, files: dict[str, Path]) -> Scenario:
     settings["privacy"] = {"runs_per_record": RUNS} | settings.get("privacy", {})
     if campaign.lockstep:
         settings["aggregation"] = {"rounds": "synchronous"} | settings.get("aggregation", {})
-    fields = {"days": 32, "model": model, "settings": settings, "agents": [agents]}
+    fields = {"days": DAYS, "model": model, "settings": settings, "agents": [agents]}
     return validated(Scenario, fields, "the fleet task")
 
 
@@ -130,3 +132,8 @@ def _skip_trials(learner) -> None:
     """An agent's trial of each model takes a third of the time, and nothing here depends on it."""
     score = learner.score
     learner.score = lambda values, stocks, most: score(values, [], most)
+
+
+def _score_every_fourth_day(fleet: Fleet) -> None:
+    score = fleet.workload.score
+    fleet.workload.score = lambda hub: {} if fleet.world.now % (4 * DAY) else score(hub)

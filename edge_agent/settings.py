@@ -88,8 +88,8 @@ class Training(Section):
 
 
 class Codec(Section):
-    uplink_step: Annotated[float, Field(ge=0.01, le=16)] = 4.0
-    downlink_step: Annotated[float, Field(ge=0.01, le=16)] = 2.0
+    uplink_step: Annotated[float, Field(ge=0.01, le=16)] = 5.0
+    downlink_step: Annotated[float, Field(ge=0.01, le=16)] = 2.5
 
 
 class Aggregation(Section):
