@@ -47,7 +47,7 @@ def residual(tx: Transaction) -> Residual | None:
 
 def keep_residual(tx: Transaction, kept: Residual) -> None:
     clear_residual(tx)
-    tx.set_fact("residual", [tx.add_blob(kept.values.astype("<f4").tobytes()), *kept[1:]])
+    tx.set_fact("residual", [tx.add_large_blob(np.asarray(kept.values, "<f4").data), *kept[1:]])
 
 
 def clear_residual(tx: Transaction) -> None:

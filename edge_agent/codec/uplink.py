@@ -71,5 +71,6 @@ def round_to(values: Floats, step: float, threshold: float = 0.5) -> planes.Inte
 
 def _at_step(change: Floats, step: float, noise: float) -> Quantised:
     integers = round_to(change, step, max(0.5, 1 - _OVERSHOOT * noise / step))
-    residual = change - integers.astype(np.float32) * np.float32(step)
+    residual = np.multiply(integers, -step, dtype=np.float32, casting="same_kind")
+    residual += change
     return Quantised(step, planes.pack(integers), residual)

@@ -106,7 +106,7 @@ def _link(home: Home, figures: dict[str, Any]) -> Iterator[Finding]:
     coming = list(takewhile(lambda window: window.start < end, upcoming))
     gap = windows.usual_gap(known, orders.anchor.wall, _DAYS_AHEAD)
     size = figures["update_bytes"] = _update_bytes(settings, figures["parameters"])
-    about = f"An update is about {format_size(size)}"
+    about = f"An update is up to about {format_size(size)}"
     between_runs = settings.training.min_interval
     if not coming:
         note = (

@@ -51,7 +51,7 @@ def try_newest(
     present_is_good = present is not None and not (
         fallback and _falls_short(present, fallback, 0.0)
     )
-    best = max(filter(None, (present, fallback)), key=_mean, default=new)
+    best = max(filter(None, (present, fallback)), key=lambda each: each.mean, default=new)
     broken = not new.finite_weights or bool(
         (np.isfinite(best.losses) & ~np.isfinite(new.losses)).any()
     )
@@ -87,13 +87,8 @@ def _falls_short(new: Scores, reference: Scores, tolerance: float) -> bool:
     return bool(gains.mean() + chance < -tolerance * scale)
 
 
-def _mean(scores: Scores) -> float:
-    finite = scores.scores[np.isfinite(scores.scores)]
-    return float(finite.mean()) if len(finite) else -math.inf
-
-
 def _comparison(new: Scores, best: Scores) -> str:
     if not len(new.scores):
         return "no records to try it on"
     sign = -1 if new.measure == "loss" else 1
-    return f"{new.measure} {sign * _mean(new):,.3f} here; best before, {sign * _mean(best):,.3f}"
+    return f"{new.measure} {sign * new.mean:,.3f} here; best before, {sign * best.mean:,.3f}"

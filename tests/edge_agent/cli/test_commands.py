@@ -229,7 +229,7 @@ def test_check_fails_where_delivery_would_outlast_the_staleness_limit(cli, tmp_p
     cli(agent, "window", "add", "--daily", "02:00-02:20", "--rate", "9.6kbit")
     predicted = cli(agent, "check", "--json")["update_bytes"]
     assert rows(agent, "charges") == []
-    assert [train(agent)["bytes"] for _ in range(3)][-1] == pytest.approx(predicted, rel=0.15)
+    assert max(train(agent)["bytes"] for _ in range(3)) == pytest.approx(predicted, rel=0.15)
 
 
 def test_doctor_finds_damage(cli, agent):

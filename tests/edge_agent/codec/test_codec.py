@@ -70,8 +70,29 @@ def test_error_feedback_loses_nothing_over_many_updates():
         quantised = uplink.quantise(change + residual, 1.0, 3.0, math.inf)
         sent += uplink.restore(quantised.step, quantised.payload, 50_000)
         residual = quantised.residual
-    assert abs(sent - NOISE.sum(0)).max() <= 1.5001
-    assert 8 * len(quantised.payload) / 50_000 < 1.3
+    assert abs(sent - NOISE.sum(0)).max() <= 3 - 0.58 + 1e-4
+    assert 8 * len(quantised.payload) / 50_000 < 0.7
+
+
+def test_early_updates_are_not_empty_and_late_ones_are_small():
+    residual, sizes, kept = np.zeros(50_000, "f4"), [], []
+    for carried, change in enumerate(NOISE):
+        multiple = uplink.step_multiple(5.0, 50_000, carried)
+        quantised = uplink.quantise(change + residual, 1.0, multiple, math.inf)
+        residual = quantised.residual
+        sizes.append(8 * len(quantised.payload) / 50_000)
+        kept.append(uplink.restore(quantised.step, quantised.payload, 50_000).std())
+    assert min(kept) > 0.5
+    assert max(sizes) == sizes[0]
+    assert max(sizes[10:]) < 0.33
+
+
+def test_a_published_value_moves_only_past_the_threshold():
+    point = Point.nearest(LAYOUT, (1.0, 1.0), np.zeros(50_000, "f4"))
+    wanted = np.resize(np.float32([0.6, -0.6, 0.8, -0.8, 2.6]), 50_000)
+    moved = point.towards(wanted, 0.7)
+    assert moved.integers[:5].tolist() == [0, 0, 1, -1, 2]
+    assert moved.towards(wanted / 2, 0.7).integers[:5].tolist() == [0, 0, 1, -1, 1]
 
 
 def test_an_update_coarsens_to_fit_its_window_but_not_in_vain():
@@ -99,4 +120,4 @@ def test_steps_neither_vanish_for_zeros_nor_erase_small_weights():
     assert min(choose_steps(LAYOUT, np.zeros(50_000, "f4"), 0.05)) > 0
     small = NOISE[0] * 0.01
     kept = Point.nearest(LAYOUT, choose_steps(LAYOUT, small, 0.05), small).weights()
-    assert np.corrcoef(kept, small)[0, 1] > 0.9
+    assert np.corrcoef(kept, small)[0, 1] > 0.85

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from edge_agent.codec import uplink
 from edge_agent.hub import intake, pushes
-from edge_agent.simulator.scenario import read_scenario
+from edge_agent.simulator.scenario import USUAL_START, read_scenario
 from edge_agent.steering import change_setting
 from edge_agent.worker import due
 from scheduler.units import DAY
@@ -34,6 +35,12 @@ def test_the_promises_hold_under_faults_and_the_fleet_recovers(simulate, seed):
         seed=seed,
     )
     assert report["days"][-1]["version"] > report["days"][6]["version"]
+
+
+@pytest.fixture
+def unfitted(monkeypatch):
+    """Updates keep their size, however small the window."""
+    monkeypatch.setattr(uplink, "COARSEST_STEP", 0)
 
 
 def test_a_seed_replays_exactly(simulate):
@@ -71,7 +78,7 @@ def test_a_link_that_is_always_open_does_not_burn_the_budget(simulate):
     assert [agent["updates_made"] for agent in report["agents"]] == [12, 12]
 
 
-def test_a_bundle_that_needs_nine_windows_arrives_while_newer_ones_appear(simulate):
+def test_a_bundle_that_needs_nine_windows_arrives_while_newer_ones_appear(simulate, unfitted):
     thin = {"windows": [{"length": "9s", "every": "3h", "rate": "9.6kbit"}], "records_per_day": 50}
     arrivals = []
 
@@ -79,8 +86,8 @@ def test_a_bundle_that_needs_nine_windows_arrives_while_newer_ones_appear(simula
         fleet.world.at(3 * DAY - 1, lambda: arrivals.extend(rows(fleet.hub.home, "updates")))
         fleet.world.at(0.1 * DAY, lambda: fleet.members[0].collect(50))
 
-    settings = {"codec": {"uplink_step": 3}}
-    fleet = simulate(3, thin, parameters=900_000, settings=settings, prepare=watch)["fleet"]
+    settings = {"codec": {"uplink_step": 2}}
+    fleet = simulate(3, thin, parameters=780_000, settings=settings, prepare=watch)["fleet"]
     days = (arrivals[0].received[1] - 1000) / DAY
     assert [update.sequence for update in arrivals[:1]] == [1]
     assert 8 <= days * 8 < 12
@@ -139,8 +146,8 @@ def test_a_silent_agent_deploys_model_after_model_at_thirty_percent_loss(simulat
     assert all(before[0] < after[0] and before[1] == after[1] for before, after in pairwise(seen))
 
 
-@pytest.mark.parametrize(("skipping", "pushes_made"), [(True, 1), (False, 2)])
-def test_a_first_quiet_window_gets_no_push(simulate, skipping, pushes_made):
+@pytest.mark.parametrize(("skipping", "hours"), [(True, {36}), (False, {24, 36})])
+def test_a_first_quiet_window_gets_no_push(simulate, skipping, hours):
     quiet = {"windows": [{"length": "5m", "every": "12h", "rate": "96kbit"}]}
     quiet["offline"] = [{"from": "20h", "for": "20h"}]
     logged = []
@@ -150,7 +157,7 @@ def test_a_first_quiet_window_gets_no_push(simulate, skipping, pushes_made):
 
     settings = {"push": {"skip_one_window": skipping}, "aggregation": {"buffer": 1}}
     simulate(2.1, {"windows": ALWAYS}, quiet, settings=settings, prepare=watch)
-    assert len(logged) == pushes_made
+    assert {(entry.at - USUAL_START) // 3600 for entry in logged} == hours
 
 
 def test_pushes_keep_to_their_byte_budget(simulate):
@@ -160,7 +167,7 @@ def test_pushes_keep_to_their_byte_budget(simulate):
     assert 10_000 < report["agents"][1]["bytes_down"] < 45_000
 
 
-def test_a_restricted_agent_keeps_to_its_caps_and_kinds_and_still_delivers(simulate):
+def test_a_restricted_agent_keeps_to_its_caps_and_kinds_and_still_delivers(simulate, unfitted):
     def restricted(**caps):
         return {"windows": ALWAYS, "emcon": [{"level": "restricted", **caps}]}
 
@@ -169,7 +176,10 @@ def test_a_restricted_agent_keeps_to_its_caps_and_kinds_and_still_delivers(simul
         restricted(airtime_per_hour="100ms"),
         restricted(kinds=["schedule"]),
     )
-    by_bytes, by_time, by_kind = simulate(2, *groups, parameters=80_000)["agents"]
+    settings = {"codec": {"uplink_step": 2}}
+    by_bytes, by_time, by_kind = simulate(2, *groups, parameters=80_000, settings=settings)[
+        "agents"
+    ]
     # An update is about 10 kB, and either cap lets about 3 kB through in an hour.
     assert by_bytes["median_wait_hours"] > 2
     assert by_time["median_wait_hours"] > 2

@@ -9,11 +9,13 @@ from scipy import stats
 from edge_agent.agent import data, updates
 from edge_agent.codec import uplink
 from edge_agent.errors import BadInput, Refused
+from edge_agent.learning import Stock
 from edge_agent.node import messages
 from edge_agent.privacy import ledger
 from edge_agent.steering import change_setting, set_paused, steer_bundle
 from edge_agent.tiers import Tier
 from edge_agent.training.recipe import Recipe
+from edge_agent.worker import recipes
 from edge_agent.worker.runs import to_the_end
 from store.outbox import State
 from tests.support import Bench, blobs, plan, recipe_of, rows, slots, start_training, train, weights
@@ -82,7 +84,20 @@ def test_the_default_codec_rounds_noise_of_the_charged_size(tmp_path):
     home = bench.agent()
     bench.add(home, *one_live_feature(200))
     train(home)
-    assert np.mean(released(bench, home) != 0) == pytest.approx(2 * stats.norm.sf(1.5), abs=0.01)
+    # A first update's step is 2, which a value must reach to within 0.58.
+    assert np.mean(released(bench, home) != 0) == pytest.approx(2 * stats.norm.sf(1.42), abs=0.01)
+
+
+def test_default_settings_settle_on_an_easy_regression(tmp_path):
+    network = "nn.Sequential(nn.Linear(3, 32), nn.Tanh(), nn.Linear(32, 1))"
+    bench = Bench(tmp_path, recipe_of(network, "def loss(out, y): return (out[:, 0] - y) ** 2"))
+    home, x = bench.agent(), np.random.default_rng(0).normal(size=(8000, 3)).astype("f4")
+    bench.add(home, x, x[:, 0] / 2)
+    train(home)
+    moved = weights(home) + released(bench, home)
+    with home.read() as tx:
+        stocks = Stock.all_present(home.paths.records, tx)
+    assert recipes.learner_of(home).score(moved, stocks, 1000).summary < 0.05
 
 
 def test_a_crashed_run_resumes_with_one_charge_and_no_more_steps(tmp_path):
