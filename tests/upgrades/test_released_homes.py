@@ -1,0 +1,69 @@
+"""Homes as a release left them: two versions in, with one update buffered at the hub, one queued,
+a run interrupted and a grant unused. Their keys and records were made up for this test."""
+
+import sqlite3
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from edge_agent.worker import recipes
+from store import schema
+from tests.support import Bench, rows, settle, slots, train, weights
+
+NAMES = ("hub", "truck", "boat", "late")
+
+
+def contents(path):
+    with closing(sqlite3.connect(path)) as database:
+        database.row_factory = sqlite3.Row
+        listing = (
+            "SELECT name FROM sqlite_master WHERE type = 'table' AND name != 'alembic_version'"
+        )
+        return {
+            name: [dict(row) for row in database.execute(f"SELECT * FROM {name}")]
+            for (name,) in database.execute(listing).fetchall()
+        }
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name)
+def released(request, tmp_path):
+    bench = Bench(tmp_path / "new")
+    bench.folder = tmp_path / "released"
+    with tarfile.open(request.param) as archive:
+        archive.extractall(bench.folder, filter="data")
+    bench.hub = bench.home("hub")
+    return bench
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_migrating_keeps_every_value(released, name):
+    home = released.home(name)
+    before = contents(home.paths.database)
+    with home.read() as tx:
+        revision = tx.connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
+    after = contents(home.paths.database)
+    assert revision == schema.REVISION
+    for table, found in before.items():
+        kept = [
+            {key: new[key] for key in old} for old, new in zip(found, after[table], strict=True)
+        ]
+        assert kept == found
+
+
+def test_the_fleet_goes_on_where_it_stopped(released):
+    truck, boat, late = map(released.home, NAMES[1:])
+    recipes.join(late, released.folder / "late.grant", released.recipe)
+    train(boat)
+    assert [block.runs for block in rows(boat, "blocks")] == [4]
+    for agent in (truck, boat):
+        released.carry(agent, released.hub)
+    assert released.aggregate() == 3
+    for agent in (truck, boat, late):
+        released.carry(released.hub, agent)
+        settle(agent)
+        assert slots(agent)["deployed"] == 3
+        assert weights(agent).tobytes() == weights(released.hub).tobytes()
+    assert [update.state for update in rows(released.hub, "updates")] == ["counted"] * 7
+    assert rows(released.hub, "versions")[-1].score > 0.9
