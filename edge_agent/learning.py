@@ -84,7 +84,14 @@ class Learner(Protocol):
 
     def score(self, values: Floats, stocks: Sequence[Stock], most: int) -> Scores: ...
 
+
+class Judge(Learner, Protocol):
+    """What a hub with a held-out set needs as well."""
+
     def class_count(self, stock: Stock) -> int: ...
+
+    def targets(self, stock: Stock) -> Floats:
+        """A row for each record: its target, or a few of that target's values."""
 
     def downhill(
         self, values: Floats, stock: Stock, positions: NDArray[np.int64], clip_norm: float

@@ -125,6 +125,11 @@ class Orders:
         return [order for order in self.timed if order.countdown > 0 or _left(order, wall) > 0]
 
     @property
+    def restrict(self) -> bool:
+        """Whether anything is forbidden, now or later."""
+        return bool(self.timed) or self.level.mode != Mode.OPEN
+
+    @property
     def level(self) -> Level:
         if self.clock_shuts_gate:
             return SILENT

@@ -2,15 +2,13 @@
 
 from edge_agent.errors import Refused
 from edge_agent.node.home import Home, require_top
-from scheduler.emcon import Mode
 from store import schema
 
 
 def require_ungated_hub(home: Home) -> None:
     # The orders come first, since they can be read even when the store cannot.
     home.paths.require_node()
-    orders = home.orders.read().orders
-    if orders.timed or orders.level.mode != Mode.OPEN:
+    if home.orders.read().orders.restrict:
         raise Refused("Flower's traffic cannot be silenced, and this node has EMCON orders")
     with home.read() as tx:
         require_top(tx)

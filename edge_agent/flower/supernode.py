@@ -20,7 +20,13 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 
 def run(home: Home, options: Sequence[str]) -> None:
-    require_ungated_hub(home)
+    home.paths.require_node()
+    with home.orders.sending_ungated():
+        require_ungated_hub(home)
+        _run_while_allowed(home, options)
+
+
+def _run_while_allowed(home: Home, options: Sequence[str]) -> None:
     programs = Path(sysconfig.get_path("scripts"))
     if not (program := programs / "flower-supernode").exists():
         raise Failure("Flower is not installed; in a checkout, run: pip install '.[flower]'")

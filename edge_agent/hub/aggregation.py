@@ -45,6 +45,8 @@ def close_round(home: Home, held_out: HeldOut | None, *, forced: bool) -> int | 
         return None
     longest = combining.longest_norm(home, settings, sound, layout.parameters)
     with home.read() as tx:
+        aggregation = rounds.in_force(tx, settings.aggregation)
+        settings = settings.model_copy(update={"aggregation": aggregation})
         start = versions.load(tx, newest), Optimiser.of(tx, newest)
         fleet = closing.weights(settings.aggregation)
         taper = rounds.taper(tx, closing, settings, now)
@@ -77,7 +79,10 @@ def _withhold(home: Home, tx: Transaction, verdict: Verdict, sound: Sequence[Sou
     for each in sound:
         if each.update.peer_id in verdict.culprits:
             intake.conclude(home, tx, each.update, "refused", _WITHHELD)
-    for peer_id in sorted(verdict.culprits):
+    # Where effects cannot be measured, an agent could never earn its way back.
+    measured = (tx.get(schema.updates, id=each.update.id) for each in sound)
+    judged = {update.peer_id for update in measured if update.effect is not None}
+    for peer_id in sorted(verdict.culprits & judged):
         judging.suspect(home, tx, peer_id, _SUSPICION_OF_A_CULPRIT)
 
 

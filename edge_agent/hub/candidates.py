@@ -73,7 +73,9 @@ class Maker:
 
     def at_rest(self) -> "Maker":
         """The same, but starting from the newest version as it is, with no momentum."""
-        return replace(self, optimiser=Optimiser.at_rest(self.newest.weights()))
+        return replace(
+            self, optimiser=Optimiser.at_rest(self.newest.weights(), self.optimiser.rate)
+        )
 
     @property
     def _parameters(self) -> int:

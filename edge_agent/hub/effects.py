@@ -17,6 +17,7 @@ from edge_agent.codec.uplink import Floats
 from edge_agent.hub import screening
 from edge_agent.hub.holdout import HeldOut
 from edge_agent.hub.screening import Sound
+from edge_agent.learning import Judge, Stock
 from edge_agent.node import versions
 from edge_agent.node.home import Home
 from store import schema
@@ -27,7 +28,7 @@ Positions = NDArray[np.int64]
 FEWEST_RECORDS = 4  # of each class
 _MOST_CLASSES = 256
 _MOST_RECORDS = 2048
-_CELLS = 32
+_CELLS, _RANGES = 32, 8
 _VALUES_HELD = 1 << 24
 # The shared direction is mostly sampling error where the classes' steps nearly cancel.
 _RIDGE = 0.1
@@ -109,11 +110,23 @@ class _Sketch:
 def _cells(held_out: HeldOut) -> list[list[Positions]]:
     """The records of each class, dealt into folds whose spread gives the sampling error."""
     labels = held_out.newest.labels
-    groups = np.zeros(held_out.stock.size, np.int64) if labels is None else labels % _MOST_CLASSES
+    groups = _kinds(held_out.stock, held_out.learner) if labels is None else labels % _MOST_CLASSES
     members = [np.flatnonzero(groups == group) for group in np.unique(groups)]
     members = [each[:: math.ceil(len(each) * len(members) / _MOST_RECORDS)] for each in members]
     folds = min(max(2, _CELLS // len(members)), *map(len, members))
     return [[each[fold::folds] for fold in range(folds)] for each in members]
+
+
+def _kinds(stock: Stock, learner: Judge) -> NDArray[np.int64]:
+    """What stands in for classes: the targets themselves if they repeat, or else ranges of them."""
+    targets = learner.targets(stock)
+    _, kinds, counts = np.unique(targets, axis=0, return_inverse=True, return_counts=True)
+    if counts.min() >= FEWEST_RECORDS:
+        return kinds.ravel() % _MOST_CLASSES
+    centred = targets - targets.mean(axis=0)
+    widest = centred @ np.linalg.svd(centred, full_matrices=False).Vh[0]
+    ranks: NDArray[np.int64] = widest.argsort().argsort()
+    return ranks * _RANGES // len(ranks)
 
 
 def _nearest_kept(tx: Transaction, number: int) -> Row:

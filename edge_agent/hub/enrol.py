@@ -143,7 +143,9 @@ def _admit(
         )
     if tx.find(schema.members, peer_id=agent.node_id):
         tx.update(schema.peers, {"node_id": agent.node_id}, name=name)
-        tx.update(schema.members, {"peer_id": agent.node_id}, alert="")
+        tx.update(
+            schema.members, {"peer_id": agent.node_id}, alert="", suspicion=None, distrusted_at=None
+        )
     else:
         tx.insert(schema.peers, node_id=agent.node_id, name=name, public_identity=agent.to_bytes())
         held, now = models.newest(tx).number, home.clock()

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from edge_agent.codec.uplink import Floats
-from edge_agent.learning import Learner, Scores, Stock
+from edge_agent.learning import Judge, Learner, Scores, Stock
 from edge_agent.node import versions
 from edge_agent.node.home import Home
 from store import models, schema
@@ -28,8 +28,9 @@ class HeldOut:
         return holdout and cls(home, Stock.held_out(home.paths.records, holdout), make_learner)
 
     @cached_property
-    def learner(self) -> Learner:
-        return self.make_learner()
+    def learner(self) -> Judge:
+        """A held-out set is read by a recipe, so its learner is never a stand-in."""
+        return cast(Judge, self.make_learner())
 
     @cached_property
     def newest(self) -> Scores:

@@ -28,8 +28,8 @@ class Optimiser:
     rate: float = 1.0
 
     @classmethod
-    def at_rest(cls, weights: Floats) -> "Optimiser":
-        return cls(weights, np.zeros_like(weights))
+    def at_rest(cls, weights: Floats, rate: float = 1.0) -> "Optimiser":
+        return cls(weights, np.zeros_like(weights), rate)
 
     @classmethod
     def of(cls, tx: Transaction, version: Row) -> "Optimiser":

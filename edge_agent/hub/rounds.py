@@ -97,8 +97,23 @@ def capped_records(members: Sequence[Row], updates: Iterable[Row]) -> dict[bytes
     }
 
 
+def in_force(tx: Transaction, settings: Aggregation) -> Aggregation:
+    """In a fleet with no agents to spare, each distrusted one is one that the rule tolerates."""
+    if settings.rule == "mean":
+        return settings
+    members = _enrolled(tx)
+    trusted = sum(member.distrusted_at is None for member in members)
+    for _ in range(len(members) - trusted):
+        if trusted < settings.fewest_agents:
+            fewer = (
+                {"tolerate": settings.tolerate - 1} if settings.tolerate > 1 else {"rule": "mean"}
+            )
+            settings = settings.model_copy(update=fewer)
+    return settings
+
+
 def current(tx: Transaction, settings: Aggregation, now: Instant) -> Round:
-    updates = tx.all(schema.updates, state=BUFFERED)
+    updates, settings = tx.all(schema.updates, state=BUFFERED), in_force(tx, settings)
     if not updates and settings.rule == "mean":
         return Round((), (), math.inf, "waits for a first update")
     contributors = {update.peer_id for update in updates}

@@ -26,6 +26,7 @@ from store.files import sync_folder, write_atomically
 _FORMAT = 1
 _JOURNAL_ENTRIES = 100
 # A reboot lengthens a countdown by at most this much, beyond the time switched off.
+_UNGATED = "ungated"
 COUNTDOWN_SAVED_EVERY = 300.0
 
 
@@ -67,6 +68,11 @@ class OrderBook:
         """While this is held, no order can return."""
         return locked(self._folder, shared=True)
 
+    def sending_ungated(self) -> AbstractContextManager[None]:
+        """For a program that cannot ask the gate. No order returns until it has been stopped."""
+        (self._folder / _UNGATED).mkdir(exist_ok=True)
+        return locked(self._folder / _UNGATED, shared=True)
+
     def read(self) -> Policy:
         """The policy as it stands now."""
         stored = self._stored()
@@ -92,7 +98,11 @@ class OrderBook:
                         f"the order could not be saved ({error.strerror}), so this node is now "
                         "silent until an order can be"
                     ) from None
-        return self.read()
+        policy = self.read()
+        if policy.orders.restrict:
+            with suppress(FileNotFoundError), locked(self._folder / _UNGATED):
+                pass
+        return policy
 
     def keep_time(self) -> Policy:
         """Save countdowns and any clock jump, so that they outlast a reboot."""

@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 from opacus.accountants.analysis.rdp import compute_rdp
 
@@ -30,12 +29,6 @@ class WatchedLearner:
 
     def examine(self, stocks: Sequence[Stock]) -> object:
         return self._inner.examine(stocks)
-
-    def class_count(self, stock: Stock) -> int:
-        return self._inner.class_count(stock)
-
-    def downhill(self, values: Floats, stock: Stock, positions: Any, clip_norm: float) -> Floats:
-        raise self._host.world.broken("privacy", f"{self._host.name} took a step with no noise")
 
     def score(self, values: Floats, stocks: Sequence[Stock], most: int) -> Scores:
         return self._inner.score(values, stocks, most)

@@ -96,12 +96,6 @@ class _NoiseLearner:
         nothing = np.zeros(0, np.float32)
         return Scores("accuracy", nothing, nothing, bool(np.isfinite(values).all()))
 
-    def class_count(self, stock: Stock) -> int:
-        return 0
-
-    def downhill(self, values: Floats, stock: Stock, positions: Any, clip_norm: float) -> Floats:
-        return np.zeros_like(values)
-
 
 class _NoiseDescent:
     def __init__(self, whole: Floats, done: int, steps: int) -> None:

@@ -17,7 +17,8 @@ from store.transaction import Row
 
 _NOISE_AT_ONCE = 1 << 16
 _ALIGNMENT = 16
-_VALUES_COMPARED = 4096
+# Among fewer values, chance would often point straight back.
+_FEWEST_COMPARED, _VALUES_COMPARED = 12, 4096
 
 
 class PrivateDescent:
@@ -66,6 +67,8 @@ class PrivateDescent:
         Clipped steps do not shrink near the optimum, so on an easy task they would jump across it
         for ever. This sees only noised sums, and so costs no privacy.
         """
+        if len(total) < _FEWEST_COMPARED:
+            return
         sample = total[:: 1 + len(total) // _VALUES_COMPARED].cpu().numpy().copy()
         if self._last is not None and rates.are_opposed(sample, self._last, errors=4):
             self._rate /= 2

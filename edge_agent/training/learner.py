@@ -29,6 +29,7 @@ from store.transaction import Row
 # Features are computed ahead of need if this many runs would sample the average record once.
 _RUNS_AHEAD = 20
 _SCORED_AT_ONCE = 128
+_TARGET_VALUES = 256
 
 
 class _Judged(NamedTuple):
@@ -163,6 +164,14 @@ class RecipeLearner:
     def class_count(self, stock: Stock) -> int:
         """A lone output is the second of two classes."""
         return max(2, self._outputs(self.fit(stock)).numel())
+
+    def targets(self, stock: Stock) -> Floats:
+        form, rows = Form.from_stored(stock.form), []
+        for start in range(0, stock.size, _SCORED_AT_ONCE):
+            _, found = form.read(stock.path, range(start, min(stock.size, start + _SCORED_AT_ONCE)))
+            found = found.reshape(len(found), -1)
+            rows.append(found[:, :: 1 + found.shape[1] // _TARGET_VALUES].astype(np.float32))
+        return np.concatenate(rows)
 
     def _outputs(self, feeder: Feeder) -> Tensor:
         with torch.no_grad(), evaluating(self.model):

@@ -11,6 +11,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from edge_agent.demo.radio import LOOPBACK
+from edge_agent.node import emcon
+from scheduler.emcon import SILENT
 from tests.processes.field import command
 from tests.support import Bench, accuracy, rows, settle, slots, train, wait_for, weights
 
@@ -102,7 +104,9 @@ def test_two_hubs_improve_a_model_through_flower_until_one_is_ordered_silent(tmp
         federation.run(f"model='{model}' hubs=2 rounds=2 pause=0")
         assert federation.log("run").count("Received 2 results and 0 failures") == 4
 
-        command(benches[0].hub, "emcon", "set", "silent")
+        (supernode,) = Path(f"/proc/{north.pid}/task/{north.pid}/children").read_text().split()
+        emcon.set_standing(benches[0].hub.orders, SILENT)
+        assert not Path(f"/proc/{supernode}").exists()
         assert north.wait(60) == 3
         assert "has EMCON orders" in federation.log("north")
         again = "hub", "flower", "--superlink", federation.address, "--insecure"

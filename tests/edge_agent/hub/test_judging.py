@@ -149,6 +149,37 @@ def test_an_update_that_waits_for_more_agents_is_judged_once(tmp_path):
     assert rows(bench.hub, "updates")[0].cosine == first.cosine
 
 
+def test_a_robust_rule_with_no_agent_to_spare_goes_on_without_a_distrusted_one(tmp_path):
+    bench = make(tmp_path, rule="median", buffer=3)
+    agents, good = [bench.agent(name) for name in "abc"], towards(0.1, 0.1, 0.1)
+    assert play(bench, agents, good, good, -good) == 1
+    assert play(bench, agents[:2], good, good) == 2
+    bench.enrol(agents[2])
+    assert play(bench, agents[:2], good, good) is None
+
+
+@pytest.mark.parametrize("task", ["classes", "ranges"])
+def test_uneven_agents_are_trusted_under_a_loss_of_the_recipes_own(tmp_path, task):
+    def data(count, seed):
+        x, y = records(count, seed)
+        return x, y if task == "classes" else np.float32(y + x[:, 5] / 4)
+
+    loss = {
+        "classes": "nn.functional.cross_entropy(out, y, reduction='none')",
+        "ranges": "(out.sum(1) - y) ** 2",
+    }
+    recipe = recipe_of(f"nn.Linear({FEATURES}, 3)", f"def loss(out, y): return {loss[task]}")
+    bench = Bench(tmp_path, recipe, holdout=data(600, 99))
+    agents = [bench.agent(name) for name in "abcd"]
+    for seed, agent in enumerate(agents):
+        x, y = data(3000, seed)
+        bench.add(agent, x[y.round() == seed % 3], y[y.round() == seed % 3])
+    for _ in range(10):
+        bench.round(*agents)
+    assert all(update.effect is not None for update in rows(bench.hub, "updates"))
+    assert alerts(bench, "distrusted") == []
+
+
 def test_a_held_out_set_that_lacks_a_class_judges_no_agent(tmp_path):
     x, y = records(300, 99)
     bench = make(tmp_path, holdout=(x[y < 2], y[y < 2]))
@@ -217,6 +248,8 @@ def test_withholding_everything_leaves_the_master_and_momentum_alone(learned):
         Jobs(bench.hub).aggregate()
     assert set(states(bench, 5)) == {"refused"}
     assert rows(bench.hub, "versions")[-1] == before
+    assert play(bench, agents, *[towards(-30, 0, 0)] * 5) is None
+    # With no effects measured, nobody is distrusted, since nobody could earn the way back.
     assert play(bench, agents, *[towards(0.1, 0.1, 0.1)] * 5) == 2
 
 
