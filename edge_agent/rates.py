@@ -9,6 +9,7 @@ from edge_agent.settings import Settings, Training
 
 # How much noise a record's whole life may put on each weight, times the fourth root of their count.
 _LIFETIME_NOISE = 1.6
+USUAL_AGENTS = 10
 _FEWEST_RUNS = 10
 # With plenty of records the noise stops setting the limit, and plain stability does.
 _LONGEST_STEP = 4.0
@@ -23,7 +24,9 @@ def planned_noise(settings: Settings, parameters: int) -> float:
         unit = _noise_at_unit_rate(training, _USUAL_NOISE_MULTIPLIER, training.batch_size)
         return training.learning_rate * unit
     runs = max(_FEWEST_RUNS, settings.privacy.runs_per_record)
-    return _LIFETIME_NOISE / math.sqrt(runs * math.sqrt(parameters))
+    # The hub's mean keeps 1/√n of the noise, so each of more agents may add more.
+    crowd = max(1.0, (training.agents or 0) / USUAL_AGENTS)
+    return _LIFETIME_NOISE * math.sqrt(crowd / (runs * math.sqrt(parameters)))
 
 
 def learning_rate(

@@ -82,6 +82,7 @@ class Training(Section):
     steps: Count = 12
     min_interval: Duration = 6 * HOUR
     learning_rate: Positive | None = None
+    agents: Count | None = None
     clip_norm: Positive = 1.0
     proximal_mu: Annotated[float, Field(ge=0)] = 0.001
     on_new_model: Annotated[Literal["finish", "restart"], Word] = "finish"
@@ -169,6 +170,8 @@ class Settings(Section):
     def for_fleet(self) -> dict[str, Any]:
         """What a hub tells its agents, with every default spelled out."""
         policy = self.model_dump(mode="json", include=set(FLEET_SECTIONS))
+        if self.training.agents is None:
+            del policy["training"]["agents"]
         policy["privacy"]["ceilings"] = {tier.value: self.privacy.ceiling(tier) for tier in Tier}
         return policy
 

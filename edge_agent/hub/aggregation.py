@@ -60,6 +60,7 @@ def close_round(home: Home, held_out: HeldOut | None, *, forced: bool) -> int | 
     with home.write() as tx:
         if not _still_buffered(tx, sound):
             return None
+        rounds.note_size(tx, closing)
         if verdict.fault:
             _withhold(home, tx, verdict, sound)
         kept = [each for each in sound if each.update.peer_id not in verdict.culprits]

@@ -9,6 +9,7 @@ from statistics import fmean, median_low
 from edge_agent.hub import schedules
 from edge_agent.hub.intake import BUFFERED
 from edge_agent.node.home import is_relay
+from edge_agent.rates import USUAL_AGENTS
 from edge_agent.settings import Aggregation, Settings
 from scheduler.clock import Instant
 from scheduler.spans import without
@@ -21,6 +22,7 @@ OLDEST_CYCLES = 10.0
 _MOST_WEIGHT = 3  # times the median agent's
 _ABSENCES_FORGIVEN = 3
 _ABSENCES_REMEMBERED = 30
+_SIZE_NOTICED = 1.5
 _TAPERED_SHARE = 0.3  # of a record's runs
 
 
@@ -172,6 +174,14 @@ def mean_runs_left(
         for member in counted
     ]
     return fmean(left, list(map(seats, counted))) if counted else 0.0
+
+
+def note_size(tx: Transaction, closing: Round) -> None:
+    """Learning rates follow the fleet's size, but only its large changes: every agent is told."""
+    reporting = sum(seats(member) for member in closing.active if member.updates_received)
+    size, noted = max(USUAL_AGENTS, reporting), tx.fact("reporting_agents", USUAL_AGENTS)
+    if not noted / _SIZE_NOTICED < size < noted * _SIZE_NOTICED:
+        tx.set_fact("reporting_agents", size)
 
 
 def freshness(cycles: float) -> float:

@@ -107,10 +107,13 @@ class Home:
         write_atomically(self.paths.settings, tomli_w.dumps(own).encode(), durable=self.durable)
 
     def settings(self, tx: Transaction) -> Settings:
-        path, policy = self.paths.settings, tx.fact("policy")
-        sources = path.exists() and path.read_bytes(), policy
+        path, policy, agents = self.paths.settings, tx.fact("policy"), tx.fact("reporting_agents")
+        sources = path.exists() and path.read_bytes(), policy, agents
         if self._settings is None or self._settings[0] != sources:
-            self._settings = sources, resolve(self.own_settings(), policy, str(path))
+            own = self.own_settings()
+            if agents and isinstance(training := own.get("training", {}), dict):
+                own["training"] = {"agents": agents} | training
+            self._settings = sources, resolve(own, policy, str(path))
         return self._settings[1]
 
 

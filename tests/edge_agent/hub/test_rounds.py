@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
+from edge_agent import rates
 from edge_agent.agent import updates
 from edge_agent.codec import planes
 from edge_agent.errors import Refused
@@ -82,6 +83,24 @@ def test_staleness_counts_cycles_of_the_fleet_and_not_versions(bench):
         bench.aggregate()
     last = rows(bench.hub, "updates")[-1]
     assert (last.state, last.staleness) == ("counted", pytest.approx(11 / 12))
+
+
+def test_a_larger_fleet_is_told_to_take_longer_steps(bench):
+    agents = [bench.agent(f"a{number}") for number in range(20)]
+
+    def noise_after_a_round_of(some):
+        for agent in some:
+            send(bench, agent)
+        bench.aggregate()
+        bench.carry(bench.hub, agents[0])
+        with agents[0].read() as tx:
+            return rates.planned_noise(agents[0].settings(tx), PARAMETERS)
+
+    usual = noise_after_a_round_of(agents[:1])
+    assert noise_after_a_round_of(agents[:14]) == usual
+    assert noise_after_a_round_of(agents) == pytest.approx(usual * 2**0.5)
+    bench.hub.save_settings({"training": {"agents": 3}})
+    assert noise_after_a_round_of(agents[:1]) == usual
 
 
 def test_a_huge_claim_or_a_huge_update_is_capped(bench):
