@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -14,6 +14,14 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2
+
+bench: $(READY)
+	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/link.py
+	$(BIN)/python benchmarks/link_wired.py
+	$(BIN)/python benchmarks/hub.py
+	$(BIN)/python benchmarks/fleet.py --config configs/fashion.toml --seeds 0 1 2
 
 lint: $(READY)
 	$(BIN)/ruff check .

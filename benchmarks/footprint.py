@@ -57,6 +57,7 @@ def seconds(words: list) -> float:
 
 def main() -> None:
     os.environ.update(NO_OUTSIDE_REQUESTS)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Installed programs are compiled.
     programs = Path(sys.executable).parent
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

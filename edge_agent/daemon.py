@@ -1,5 +1,6 @@
 """The daemon: a node on a real socket and clock, with a worker process when one is due."""
 
+import gc
 import logging
 import math
 import os
@@ -33,6 +34,7 @@ _LONGEST_SLEEP = 2.0
 _RETRY_SECONDS = 2.0
 _LONGEST_WORKER_REST = 900.0
 _WATCHDOG_SECONDS = 10.0
+_USUAL_GC_THRESHOLD = 700  # The command line raises it, which suits only a short life.
 
 
 def run(home: Home) -> None:
@@ -43,6 +45,7 @@ def run(home: Home) -> None:
         except BlockingIOError:
             raise Refused(f"a daemon is already running on {home.paths.folder}") from None
         os.environ["RES_OPTIONS"] = f"timeout:{LOOKUP_SECONDS:.0f} attempts:1"
+        gc.set_threshold(_USUAL_GC_THRESHOLD)
         port = _open_port(home)
         stack.callback(port.close)
         Daemon(home, port).serve()

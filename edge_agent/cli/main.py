@@ -1,5 +1,7 @@
 """The `edge-agent` command."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -48,6 +50,9 @@ def root(
 
 
 def main() -> None:
+    # Most of a short command's time is imports, which make many objects and no garbage.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

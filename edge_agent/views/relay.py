@@ -3,15 +3,17 @@
 import math
 from typing import Any
 
-from edge_agent.agent.downlink import signer
 from edge_agent.hub import intake
-from edge_agent.relay import sums, uplink
 from edge_agent.views.outlook import Outlook
 from scheduler.times import iso
 from store import schema
 
 
 def relay(outlook: Outlook) -> dict[str, Any]:
+    # Imported late: they load NumPy, which would slow every other node's `status` by a quarter.
+    from edge_agent.agent.downlink import signer
+    from edge_agent.relay import sums, uplink
+
     tx = outlook.tx
     hub, still_open = tx.get(schema.peers, node_id=tx.fact("hub_id")), sums.still_open(tx)
     summed = len(tx.all(schema.updates, sum_id=tuple(row.id for row in still_open)))
