@@ -90,7 +90,14 @@ def test_looking_and_ordering_load_nothing_heavy(agent):
     )
     done = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, check=True)
     assert "EMCON is silent" in done.stdout
-    assert not set(done.stderr.split()) & {"torch", "opacus", "alembic", "scipy", "sqlalchemy.orm"}
+    assert not set(done.stderr.split()) & {
+        "torch",
+        "opacus",
+        "alembic",
+        "numpy",
+        "scipy",
+        "sqlalchemy.orm",
+    }
 
 
 @pytest.mark.parametrize(
