@@ -43,10 +43,12 @@ def turn_bad(learner, attack: str) -> None:
         honest_examine = learner.examine
 
         def examine(stocks):
-            clipper = honest_examine(stocks)
-            return SimpleNamespace(
-                clipped_sum=lambda x, y, norm: clipper.clipped_sum(x, 9 - y, norm)
-            )
+            route, honest = honest_examine(stocks)
+
+            def add_clipped_sum(total, inputs, targets, norm):
+                honest.add_clipped_sum(total, inputs, 9 - targets, norm)
+
+            return route, SimpleNamespace(add_clipped_sum=add_clipped_sum)
 
         learner.examine = examine
         return
