@@ -2,7 +2,7 @@
 
 An honest agent's update is a mix of its classes' downhill steps. Measured along the held-out set's
 plain gradient, an uneven mix often looks harmful. So it is measured along the direction that every
-class's step shares, where any honest mix comes out alike. The result is in standard errors: of the
+class's step shares, where any honest mix does some good. The result is in standard errors: of the
 update's own noise, or of the held-out sample, whichever is the larger.
 """
 
@@ -30,8 +30,9 @@ _MOST_CLASSES = 256
 _MOST_RECORDS = 2048
 _CELLS, _RANGES = 32, 8
 _VALUES_HELD = 1 << 24
-# The shared direction is mostly sampling error where the classes' steps nearly cancel.
+# Where the classes' steps nearly cancel, what they share exactly is mostly sampling error.
 _RIDGE = 0.1
+_SHORTEST = 1e-12
 
 
 def gap(held_out: HeldOut) -> str | None:
@@ -80,8 +81,9 @@ class SharedDirection:
         self._steps = steps
         means = steps.mean(axis=1)
         products = (means @ means.T).astype(np.float64)
-        ridge = _RIDGE * products.diagonal().mean() or 1.0
-        self._mix = np.linalg.solve(products + ridge * np.eye(len(means)), np.ones(len(means)))
+        # At the same angle to each, or a common class, whose step is short, would seem to do harm.
+        lengths = np.sqrt(products.diagonal()).clip(_SHORTEST)
+        self._mix = np.linalg.solve(products + _RIDGE * np.diag(lengths**2), lengths)
         self._length = math.sqrt(max(0.0, self._mix @ products @ self._mix))
 
     def effect(self, change: Floats) -> float:

@@ -7,6 +7,7 @@ still measured, and it is trusted again once they have helped for long enough to
 
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median
 
 from edge_agent.hub import alerts, combining, effects, history, intake, memory, screening
 from edge_agent.hub.holdout import HeldOut
@@ -19,7 +20,8 @@ from store import models, schema
 from store.transaction import Row, Transaction
 
 # In standard errors. The held-out sample's error is the same each round, so it must not add up.
-_CHANCE, _ENOUGH = 2.0, 4.0
+_CHANCE, _LEAST_CHANCE, _ENOUGH = 2.0, 0.5, 4.0
+_UPDATES_COMPARED = 20
 _MOST_SUSPICION, _MOST_FORGIVEN = 2.0, 0.5
 _SET_ASIDE = "the hub distrusts this agent, whose updates did harm on its held-out set"
 
@@ -59,11 +61,12 @@ def _review(
             alerts.add(home, tx, alerts.Kind.UNJUDGED, gap)
         if not judged and any(each.distrusted_at for each in tx.all(schema.members)):
             tx.update(schema.members, {}, suspicion=None, distrusted_at=None)
+        chance = _chance(tx)
         for each in fresh:
             effect, peer_id = found.get(each.update.id), each.update.peer_id
             _record(home, tx, each, cosines.get(each.update.id), effect, parameters)
             if judged and effect is not None:
-                allowed = _CHANCE if _member(tx, peer_id).distrusted_at is None else 0.0
+                allowed = chance if _member(tx, peer_id).distrusted_at is None else 0.0
                 suspect(home, tx, peer_id, (-effect - allowed) / _ENOUGH)
         kept = []
         for each in sound:
@@ -92,6 +95,13 @@ def suspect(home: Home, tx: Transaction, peer_id: bytes, evidence: float) -> Non
     elif member.distrusted_at is not None and suspicion <= 0:
         tx.update(schema.members, where, distrusted_at=None)
         _alert(home, tx, peer_id, alerts.Kind.TRUSTED, "is trusted again, since its updates help")
+
+
+def _chance(tx: Transaction) -> float:
+    """The harm that is put down to chance. There is less room for it while most updates help."""
+    counted = tx.latest(schema.updates, _UPDATES_COMPARED, state="counted")
+    usual: float = median([each.effect for each in counted if each.effect is not None] or [0.0])
+    return min(_CHANCE, max(_LEAST_CHANCE, _CHANCE - usual))
 
 
 def _record(

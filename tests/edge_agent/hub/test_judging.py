@@ -203,6 +203,27 @@ def test_any_mix_of_classes_helps_along_the_shared_direction():
     assert np.std(noise) == pytest.approx(1, abs=0.15)
 
 
+def test_a_common_class_with_a_short_step_helps_as_much_as_a_rare_one():
+    apart, shared = np.random.default_rng(0).normal(size=(2, 2000))
+    means = np.float32([0.1 * shared - 0.3 * apart, 0.1 * shared + apart])
+    common, rare = map(SharedDirection(np.stack([means, means], 1)).effect, means)
+    assert common == pytest.approx(rare, rel=0.01)
+    assert common > 0
+
+
+@pytest.mark.parametrize(("usual", "distrusted"), [(0.0, False), (2.0, True)])
+def test_slight_harm_adds_up_only_while_others_help(tmp_path, monkeypatch, usual, distrusted):
+    def measure(home, held_out, sound, *_):
+        return {each.update.id: at for each, at in zip(sound, [usual, usual, -1.5], strict=True)}
+
+    monkeypatch.setattr(effects, "measure", measure)
+    bench = make(tmp_path)
+    agents = [bench.agent(name) for name in "abc"]
+    for _ in range(6):
+        play(bench, agents, *[towards(0.1, 0.1, 0.1)] * 3)
+    assert len(alerts(bench, "distrusted")) == distrusted
+
+
 def test_a_large_model_is_judged_through_a_sketch(tmp_path, monkeypatch):
     monkeypatch.setattr(effects, "_VALUES_HELD", 30 * 250)
     bench = make(tmp_path)
