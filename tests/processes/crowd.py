@@ -57,7 +57,10 @@ class LightAgent(Node):
         count = Layout.from_wire(self.grant.layout).parameters
         noise = rates.planned_noise(settings, count)
         change = np.random.default_rng(self.number).standard_normal(count, np.float32) * noise
-        rounded = uplink.quantise(change, noise, settings.codec.uplink_step, math.inf)
+        # A part that all agents share, or their mean would be too small to move the model.
+        change += np.random.default_rng(0).standard_normal(len(change), np.float32) * (noise / 2)
+        multiple = uplink.step_multiple(settings.codec.uplink_step, len(change), carried=0)
+        rounded = uplink.quantise(change, noise, multiple, math.inf)
         named = 1, b"", base.number, base.digest[:SHORT_HASH_BYTES]
         self._post(Update(*named, Tier.UNCLASSIFIED, 1.0, 1000, 59, rounded.step, rounded.payload))
 
