@@ -34,6 +34,8 @@ class Certificate:
     der: bytes
     parsed: x509.Certificate
     key: CertificatePublicKeyTypes
+    starts: float
+    expires: float
     is_authority: bool
     amd_extensions: dict[str, bytes]
 
@@ -46,6 +48,8 @@ class Certificate:
             parsed = x509.load_der_x509_certificate(copy)
             values = [extension.value for extension in parsed.extensions]
             key = parsed.public_key()
+            starts = parsed.not_valid_before_utc.timestamp()
+            expires = parsed.not_valid_after_utc.timestamp()
         except _UNREADABLE:
             raise BadInput("a certificate in the evidence is damaged") from None
         is_authority = any(isinstance(one, x509.BasicConstraints) and one.ca for one in values)
@@ -54,15 +58,7 @@ class Certificate:
             for one in values
             if isinstance(one, x509.UnrecognizedExtension)
         }
-        return cls(der, parsed, key, is_authority, amd_extensions)
-
-    @property
-    def starts(self) -> float:
-        return self.parsed.not_valid_before_utc.timestamp()
-
-    @property
-    def expires(self) -> float:
-        return self.parsed.not_valid_after_utc.timestamp()
+        return cls(der, parsed, key, starts, expires, is_authority, amd_extensions)
 
     def signed_by(self, issuer: "Certificate") -> bool:
         if not (issuer.is_authority and isinstance(issuer.key, rsa.RSAPublicKey)):

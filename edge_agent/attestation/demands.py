@@ -34,7 +34,7 @@ class Claims:
     report_data: bytes
     tcb: Mapping[str, int]
     expires: float
-    hazards: tuple[str, ...]
+    hazards: tuple[str, ...] = ()
     vmpl: int = 0
     tdx_status: str | None = None
 

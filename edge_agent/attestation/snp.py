@@ -39,8 +39,7 @@ _HAZARDS = {
 # Which byte of a TCB version holds each part, and which VCEK extension repeats it.
 _BEFORE_TURIN = {"bootloader": 0, "tee": 1, "snp": 6, "microcode": 7}
 _TURIN = {"fmc": 0, "bootloader": 1, "tee": 2, "snp": 3, "microcode": 7}
-_LAYOUTS = {b"Milan": _BEFORE_TURIN, b"Genoa": _BEFORE_TURIN, b"Siena": _BEFORE_TURIN}
-_LAYOUTS[b"Turin"] = _TURIN
+_LAYOUTS = dict.fromkeys((b"Milan", b"Genoa", b"Siena"), _BEFORE_TURIN) | {b"Turin": _TURIN}
 _EXTENSIONS = {"bootloader": "3.1", "tee": "3.2", "snp": "3.3", "microcode": "3.8", "fmc": "3.9"}
 _PRODUCT_EXTENSION = "2"
 _CHIP_EXTENSION = "4"

@@ -1,4 +1,8 @@
-"""Intel TDX quotes. dcap-qvl checks signatures, revocation and TCB levels, given the collateral."""
+"""Intel TDX quotes.
+
+Given the collateral, dcap-qvl checks signatures, dates, revocation and TCB levels, and refuses a
+guest that can be debugged, profiled or migrated. It ignores trailing bytes, so that is done here.
+"""
 
 import hashlib
 import json
@@ -7,7 +11,7 @@ from pathlib import Path
 
 import dcap_qvl
 
-from edge_agent.attestation.collateral import as_text, certificates_in, read_folder
+from edge_agent.attestation.collateral import as_text, certificates_in, moment, read_folder
 from edge_agent.attestation.demands import Claims
 from edge_agent.attestation.tsm import Answer
 from edge_agent.errors import BadInput
@@ -26,7 +30,6 @@ _FIELDS = {
 }
 _HEADER_SIZE = 48
 _BODY_SIZE_IN_VERSION_4 = 584
-_HAZARDS = {0xFF: "debugging or profiling is on", 1 << 29: "it may be migrated"}
 
 Collateral = tuple[bytes, ...]
 
@@ -40,15 +43,13 @@ def gather(answer: Answer, folder: Path, now: float) -> tuple[bytes, Collateral]
         text = as_text(data).strip()
         if text.startswith("{") or path.suffix.lower() == ".json":
             try:
-                collateral = _read_collateral(text)
+                collateral = read_collateral(text)
                 usable.append((authenticate(quote, collateral, now).expires, collateral))
             except BadInput as fault:
-                faults.append(f" ({path.name}: {fault})")
+                faults.append(f"with {path.name}, {fault}")
     if not usable:
-        raise BadInput(
-            f"{folder} has no current collateral for FMSPC {fmspc}{''.join(faults)}; "
-            "get it from Intel and put it in that folder as JSON"
-        )
+        why = "; ".join(faults) or "get it from Intel and put it in that folder as JSON"
+        raise BadInput(f"{folder} has no collateral that verifies FMSPC {fmspc}'s quote: {why}")
     return quote, max(usable)[1]
 
 
@@ -78,7 +79,9 @@ def authenticate(quote: bytes, collateral: Sequence[bytes], now: float) -> Claim
     except (ValueError, OverflowError) as error:
         raise BadInput(f"the TDX quote does not verify: {_one_line(error)}") from None
     claims = json.loads(verified.to_json())
-    attributes = int.from_bytes(body.td_attributes, "little")
+    expires = min(claims["earliest_expiration_date"], claims["qe_iden_earliest_expiration_date"])
+    if now >= expires:
+        raise BadInput(f"Intel's collateral expired on {moment(expires)}")
     return Claims(
         measurement=measurement(quote),
         report_data=body.report_data,
@@ -86,13 +89,12 @@ def authenticate(quote: bytes, collateral: Sequence[bytes], now: float) -> Claim
             "tdx_module": body.tee_tcb_svn[0],
             "tdx_evaluation": claims["tcb"]["eval_data_number"],
         },
-        expires=min(claims["earliest_expiration_date"], claims["qe_iden_earliest_expiration_date"]),
-        hazards=tuple(hazard for bits, hazard in _HAZARDS.items() if attributes & bits),
+        expires=expires,
         tdx_status=claims["tcb"]["status"],
     )
 
 
-def _read_collateral(text: str) -> Collateral:
+def read_collateral(text: str) -> Collateral:
     try:
         fields = json.loads(text)
         parts = [
@@ -100,10 +102,12 @@ def _read_collateral(text: str) -> Collateral:
             for name, in_hex in _FIELDS.items()
         ]
         return (*parts, certificates_in(parts[0])[-1])
+    except json.JSONDecodeError as error:
+        raise BadInput(f"the JSON is damaged at line {error.lineno}: {error.msg}") from None
     except KeyError as error:
-        raise BadInput(f"it lacks {error}") from None
+        raise BadInput(f"the field {error} is missing") from None
     except (ValueError, TypeError, AttributeError, IndexError, RecursionError):
-        raise BadInput("it is damaged, or is not collateral") from None
+        raise BadInput("the file is damaged, or is not collateral") from None
 
 
 def _length(quote: bytes) -> int:
@@ -141,4 +145,5 @@ def _fmspc(quote: bytes) -> str:
 def _one_line(error: Exception) -> str:
     """The library may quote the evidence, and adds a backtrace if RUST_BACKTRACE is set."""
     text = " ".join(str(error).partition("Stack backtrace")[0].split())
+    text = text.removeprefix("Verification failed: ")
     return "".join(filter(str.isprintable, text))[:200]

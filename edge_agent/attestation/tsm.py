@@ -1,5 +1,6 @@
 """Asking Linux for a report, as Documentation/ABI/testing/configfs-tsm describes."""
 
+import errno
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,12 +31,13 @@ def request(report_data: bytes, root: Path) -> Answer:
         for _ in range(_ATTEMPTS):
             if answer := _ask(entry, report_data):
                 return answer
-    except PermissionError:
-        raise Failure(
-            f"this user may not use {entry}; as root, make that folder and give it "
-            "and its files to this user"
-        ) from None
     except OSError as error:
+        # A hardened service sees /sys as read-only.
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise Failure(
+                f"this process may not write to {entry}; as root, make that folder and give it "
+                "to this user, and let the service write there: see docs/evidence.md"
+            ) from None
         raise Failure(
             f"the kernel gave no report at {error.filename or entry}: {error.strerror or error}"
         ) from None
