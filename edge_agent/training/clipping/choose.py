@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,19 +12,26 @@ from torch.overrides import TorchFunctionMode
 
 from edge_agent.errors import BadInput
 from edge_agent.training.clipping.allocator import keep_freed_memory
-from edge_agent.training.clipping.clipper import Clipper, gradient_of_record, trainable
+from edge_agent.training.clipping.chain import Chain
+from edge_agent.training.clipping.clipper import (
+    OUT_OF_MEMORY,
+    Clipper,
+    gradient_of_record,
+    trainable,
+)
 from edge_agent.training.clipping.gradients import Gradients, bytes_held
 from edge_agent.training.clipping.one_pass import RecordLoss, gradients_in_one_pass
-from edge_agent.training.clipping.state import Snapshot
+from edge_agent.training.clipping.state import Snapshot, draws_randomness, python_random_state
+from edge_agent.training.clipping.tracing import Trace
 from edge_agent.training.clipping.validate import (
     Loss,
-    draws_randomness,
     precision,
     set_training_mode,
     validate,
 )
 
 _CPU_CHUNK_BYTES = 64 << 20  # smaller chunks lose more to Python than they gain from the cache
+_CHAIN_CHUNK_BYTES = 16 << 20
 _GPU_CHUNK_BYTES = 512 << 20
 _KINK_ERROR = 0.05
 
@@ -43,9 +51,12 @@ def choose_clipper(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor
         record_loss = validate(model, loss, inputs, targets)
         snapshot = Snapshot(model)
         try:
-            chunk_records, copy_records = _plan(model, record_loss, inputs, targets)
+            record_bytes, copy_records = _measure(model, record_loss, inputs, targets)
             snapshot.restore()
-            _compare_paths(model, record_loss, inputs, targets)
+            one_pass = partial(gradients_in_one_pass, record_loss, trainable(model))
+            _compare_paths(model, record_loss, one_pass, inputs, targets)
+            snapshot.restore()
+            chain = _find_chain(model, record_loss, inputs, targets)
         except BadInput:
             raise
         except Exception as error:
@@ -53,19 +64,24 @@ def choose_clipper(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor
             return Clipper(model, record_loss, (inputs, targets), chunk_records=None, reason=reason)
         finally:
             snapshot.restore()
+    budget = _CHAIN_CHUNK_BYTES if chain else _CPU_CHUNK_BYTES
+    budget = budget if inputs.is_cpu else _GPU_CHUNK_BYTES
+    # Every chunk reads all the weights, so a large model needs large chunks.
+    budget = max(budget, 4 * sum(parameter.nbytes for parameter in model.parameters()))
     return Clipper(
         model,
         record_loss,
         (inputs, targets),
-        chunk_records=chunk_records,
+        chunk_records=max(1, budget // record_bytes),
+        chain=chain,
         copy_records=copy_records,
     )
 
 
-def _plan(
+def _measure(
     model: nn.Module, record_loss: RecordLoss, inputs: Tensor, targets: Tensor
 ) -> tuple[int, bool]:
-    """The records in a chunk, and whether the model writes to the records that it is given."""
+    """The bytes that a record takes in a chunk, and whether the model writes to its records."""
     parameters = trainable(model)
     records, labels = inputs.clone(), targets.clone()
     gradients = gradients_in_one_pass(record_loss, parameters, records, labels)
@@ -74,16 +90,36 @@ def _plan(
     with _CountBytes() as activations:
         record_loss(records[:1], labels[:1])
     record_bytes = activations.total + sum(map(bytes_held, gradients.values())) // len(inputs)
-    budget = _CPU_CHUNK_BYTES if inputs.device.type == "cpu" else _GPU_CHUNK_BYTES
-    # Every chunk reads all the weights, so a large model needs large chunks.
-    budget = max(budget, 4 * sum(parameter.nbytes for parameter in model.parameters()))
-    return max(1, budget // record_bytes), writes
+    return record_bytes, writes
+
+
+def _find_chain(
+    model: nn.Module, record_loss: RecordLoss, inputs: Tensor, targets: Tensor
+) -> Chain | None:
+    """Only for a model that one pass has run, which shows that no record steers its code."""
+    chance, snapshot, target = python_random_state(), Snapshot(model), targets[:1].clone()
+    try:
+        trace = Trace(model, inputs[:1], lambda record: record_loss(record, target))
+        if python_random_state() != chance:
+            return None
+        chain = Chain.of(trace, model, target)
+        snapshot.restore()
+        _compare_paths(model, record_loss, chain.gradients, inputs, targets)
+    except OUT_OF_MEMORY:
+        raise
+    except Exception:
+        return None
+    return chain
 
 
 def _compare_paths(
-    model: nn.Module, record_loss: RecordLoss, inputs: Tensor, targets: Tensor
+    model: nn.Module,
+    record_loss: RecordLoss,
+    path: Callable[[Tensor, Tensor], dict[int, Gradients]],
+    inputs: Tensor,
+    targets: Tensor,
 ) -> None:
-    """Raise unless one pass gives each record the gradient and the norm that autograd gives it."""
+    """Raise unless `path` gives each record the gradient and the norm that autograd gives it."""
 
     def is_random() -> bool:
         return draws_randomness(
@@ -97,7 +133,7 @@ def _compare_paths(
 
     parameters = trainable(model)
     snapshot = Snapshot(model)
-    fast = gradients_in_one_pass(record_loss, parameters, inputs.clone(), targets.clone())
+    fast = path(inputs.clone(), targets.clone())
     errors = []
     for index in range(len(inputs)):
         snapshot.restore()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from edge_agent.errors import BadInput
+from edge_agent.training.clipping.chain import Chain
 from edge_agent.training.clipping.gradients import Gradients, Whole
 from edge_agent.training.clipping.one_pass import RecordLoss, gradients_in_one_pass
 from edge_agent.training.clipping.state import Snapshot
@@ -36,12 +37,14 @@ class Clipper:
         example: tuple[Tensor, Tensor],
         *,
         chunk_records: int | None,
+        chain: Chain | None = None,
         copy_records: bool = True,
         reason: str = "",
     ) -> None:
         self.name = ONE_AT_A_TIME if chunk_records is None else ONE_PASS
         self.reason = reason  # why the fast path is not in use
         self.chunk_records = chunk_records
+        self.chain = chain  # a shorter way through one pass, for records like the example
         self.dropped = 0
         self._model = model
         self._record_loss = record_loss
@@ -49,7 +52,8 @@ class Clipper:
         self._parameters = trainable(model)
         self._modes = [(module, module.training) for module in model.modules()]
         self._snapshot = Snapshot(model)
-        self._known_forms = {_form(*example)}
+        self._example_form = _form(*example)
+        self._known_forms = {self._example_form}
         self._warned = False
 
     def clipped_sum(self, inputs: Tensor, targets: Tensor, clip_norm: float) -> Tensor:
@@ -77,11 +81,13 @@ class Clipper:
         for module, training in self._modes:  # the caller may have evaluated in between
             if module.training != training:  # reading is much cheaper than Module.__setattr__
                 module.training = training
-        if _form(inputs, targets) not in self._known_forms:
+        if (form := _form(inputs, targets)) not in self._known_forms:
             self._check_form(inputs, targets)
+        chain = self.chain if form == self._example_form else None
+        one_pass = chain.gradients if chain else self._try_one_pass
         for chunk in pairs:
             records, labels = (t.detach().to(flat.device, copy=self._copy_records) for t in chunk)
-            gradients = self._try_one_pass(records, labels)
+            gradients = one_pass(records, labels)
             if gradients is None:
                 self._add_one_at_a_time(*chunk, totals, clip_norm)
             else:

@@ -17,7 +17,7 @@ _MEMORY_COST = 16
 # Bounds the float32 rounding of a Gram product, relative to the size of its terms.
 _GRAM_ROUNDING = 1e-6
 # Squares of smaller numbers underflow, and a huge other factor could hide behind that zero.
-_SMALLEST_SQUARE = 1e-30
+_SMALLEST_SQUARE = torch.tensor(1e-30)
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,29 @@ class Whole:
 
 
 @dataclass(frozen=True)
+class Product:
+    """One outer product a record: the weight gradient of a linear layer on a vector."""
+
+    backprops: Tensor  # [records, outputs]
+    inputs: Tensor  # [records, inputs]
+
+    def whole(self) -> Tensor:
+        return self.backprops.unsqueeze(2) * self.inputs.unsqueeze(1)
+
+    def only(self, records: Tensor) -> "Product":
+        return Product(self.backprops[records], self.inputs[records])
+
+    def squared_norms(self) -> Tensor:
+        return _padded_squares(self.backprops).mul_(_padded_squares(self.inputs))
+
+    def add_to(self, total: Tensor, scales: Tensor) -> None:
+        if total.shape[0] <= total.shape[1]:
+            total.addmm_(self.backprops.T * scales, self.inputs)
+        else:
+            total.addmm_(self.backprops.T, self.inputs * scales.unsqueeze(1))
+
+
+@dataclass(frozen=True)
 class Outer:
     """A sum over positions of outer products: the weight gradient of a linear or conv layer."""
 
@@ -69,9 +92,6 @@ class Outer:
 
     def squared_norms(self) -> Tensor:
         """Ghost norms: |Σ g_s a_sᵀ|² = Σ (g_s·g_t)(a_s·a_t), over all positions s and t."""
-        if self.inputs.shape[1] == 1:
-            backprops = _squared_lengths(self.backprops[:, 0]) + _SMALLEST_SQUARE
-            return backprops * (_squared_lengths(self.inputs[:, 0]) + _SMALLEST_SQUARE)
         products = _gram(self.backprops).mul_(_gram(self.inputs))
         # Where positions cancel, rounding could make the norm look smaller than it is.
         terms = products.diagonal(dim1=1, dim2=2).sqrt().sum(1)
@@ -134,7 +154,7 @@ class Lookups:
         return keys // size, keys % size, rows
 
 
-Gradients = Whole | Outer | Lookups
+Gradients = Whole | Product | Outer | Lookups
 
 
 def combine(uses: Sequence[Gradients]) -> Gradients:
@@ -148,6 +168,8 @@ def combine(uses: Sequence[Gradients]) -> Gradients:
         if len(outers) > 1:
             backprops = torch.cat([use.backprops for use in outers], dim=1)
             outer = Outer(backprops, torch.cat([use.inputs for use in outers], dim=1), outer.shape)
+        if outer.inputs.shape[1] == 1 and len(outer.shape) == 2:
+            return Product(outer.backprops[:, 0], outer.inputs[:, 0])
         return outer if outer.ghost_is_cheaper() else Whole(outer.whole())
     if len(uses) == 1:
         return uses[0]
@@ -172,4 +194,9 @@ def _gram(vectors: Tensor) -> Tensor:
 
 def _squared_lengths(rows: Tensor) -> Tensor:
     lengths: Tensor = torch.linalg.vector_norm(rows, dim=1)
-    return lengths.square_()
+    return lengths.mul_(lengths)
+
+
+def _padded_squares(rows: Tensor) -> Tensor:
+    lengths = torch.linalg.vector_norm(rows, dim=1)
+    return torch.addcmul(_SMALLEST_SQUARE.to(rows.device), lengths, lengths)

@@ -12,13 +12,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from edge_agent.training.clipping.gradients import Lookups, Outer, Whole, sum_positions
-from edge_agent.training.clipping.patches import Window
+from edge_agent.training.clipping.links import affine, quick_tanh
+from edge_agent.training.clipping.patches import Window, pair
 from edge_agent.training.clipping.tape import Tape
 
 Sizes = int | Sequence[int]
 
-_FEW_OUTPUTS = 16
-_MANY_INPUTS = 1024
 _MANY_VALUES = 256
 
 
@@ -27,12 +26,7 @@ def linear(tape: Tape, input: Tensor, weight: Tensor, bias: Tensor | None = None
         return None
     stacked = tape.unwrap(input)
     rows = stacked.reshape(-1, stacked.shape[-1])
-    weights, offsets = tape.stand_in(weight), tape.stand_in(bias)
-    if len(weight) <= _FEW_OUTPUTS and rows.shape[1] >= _MANY_INPUTS and offsets is not None:
-        # A head on wide features: BLAS is faster with the narrow side as the product's rows.
-        output = torch.mm(weights, rows.T).T.contiguous() + offsets
-    else:
-        output = functional.linear(rows, weights, offsets)
+    output = affine(rows, tape.stand_in(weight), tape.stand_in(bias))
     watch_linear(tape, output, rows, weight, bias)
     return tape.wrap(output.view(*stacked.shape[:-1], -1))
 
@@ -168,12 +162,9 @@ def tanh(tape: Tape, input: Tensor, **options: Any) -> Tensor | None:
 
 
 class _Tanh(torch.autograd.Function):
-    """As 2σ(2x) − 1, which is within 2e-7 of torch's own and takes less than half as long."""
-
     @staticmethod
     def forward(ctx: Any, input: Tensor) -> Tensor:
-        output = (input * 2).sigmoid_()
-        ctx.save_for_backward(torch.add(output.new_full((), -1), output, alpha=2, out=output))
+        ctx.save_for_backward(output := quick_tanh(input))
         return output
 
     @staticmethod
@@ -224,8 +215,8 @@ def _channels_last(images: Tensor) -> Tensor:
 
 def _pair(sizes: Sizes, dims: int, for_rows: int) -> tuple[int, int]:
     """A setting of a 1-d or 2-d convolution, as that of a 2-d one."""
-    given = [sizes] if isinstance(sizes, int) else sizes
-    return (for_rows if dims == 1 else given[0]), given[-1]
+    rows, columns = pair(sizes)
+    return (for_rows if dims == 1 else rows), columns
 
 
 def _is_vector(tensor: Tensor | None) -> bool:

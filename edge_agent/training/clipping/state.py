@@ -1,5 +1,10 @@
-"""What a forward pass could write into a model, and so carry from one record to the next."""
+"""What a forward pass could change, in a model or a generator, and so carry to the next record."""
 
+import pickle
+import random
+from collections.abc import Callable
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -38,6 +43,20 @@ class Snapshot:
         if self._parameters:
             tensors.update(self._model.named_parameters())
         return tensors
+
+
+def draws_randomness(work: Callable[[], object], device: torch.device) -> bool:
+    def state() -> Tensor:
+        return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+    before = state()
+    work()
+    return not torch.equal(before, state())
+
+
+def python_random_state() -> bytes:
+    """That of the generators which a recipe may use besides torch's."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _identical(tensor: Tensor, saved: Tensor) -> bool:

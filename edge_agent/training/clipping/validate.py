@@ -4,13 +4,10 @@ Both paths show the model one record at a time, which is private for any model. 
 relies on the rest of its batch would then quietly learn something else than its author meant.
 """
 
-import pickle
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
@@ -157,20 +154,6 @@ def close(found: Tensor, expected: Tensor, tolerance: float, scale: Tensor) -> b
     """Whether the distance is within `tolerance × scale`. A scale that is NaN decides nothing."""
     distance = (found.float() - expected.float()).norm()
     return bool(distance <= tolerance * scale + 1e-12 or not scale.isfinite())
-
-
-def draws_randomness(work: Callable[[], object], device: torch.device) -> bool:
-    def state() -> Tensor:
-        return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
-
-    before = state()
-    work()
-    return not torch.equal(before, state())
-
-
-def python_random_state() -> bytes:
-    """That of the generators which a recipe may use besides torch's."""
-    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 @contextmanager

@@ -1,5 +1,5 @@
 """Computing the frozen start of a model once for each record, and training only the rest.
 
-`tracing` writes down what a forward pass does. `split` divides that into a backbone and a head, and
-checks the pair against the model. `keeping` serves the backbone's results from disk.
+`split` divides the trace of a forward pass into a backbone and a head, and checks the pair against
+the model. `keeping` serves the backbone's results from disk.
 """

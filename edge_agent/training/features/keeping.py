@@ -12,7 +12,7 @@ from torch import Tensor
 
 from edge_agent.learning import Stock
 from edge_agent.training.clipping.clipper import OUT_OF_MEMORY
-from edge_agent.training.clipping.validate import python_random_state
+from edge_agent.training.clipping.state import python_random_state
 from edge_agent.training.features.split import Backbone
 from edge_agent.training.feeding import Batch, Feeder
 from edge_agent.training.sources import Positions, Source

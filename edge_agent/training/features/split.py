@@ -11,16 +11,15 @@ from torch.utils._pytree import tree_leaves, tree_unflatten
 from edge_agent.training.clipping import Clipper, choose_clipper
 from edge_agent.training.clipping.clipper import OUT_OF_MEMORY, gradient_of_record, trainable
 from edge_agent.training.clipping.one_pass import apart, gradients_in_one_pass
-from edge_agent.training.clipping.state import Snapshot
+from edge_agent.training.clipping.state import Snapshot, python_random_state
+from edge_agent.training.clipping.tracing import RECORD, Program, Slot, Trace, Untraceable
 from edge_agent.training.clipping.validate import (
     Loss,
     close,
     for_one_record,
     precision,
-    python_random_state,
     set_training_mode,
 )
-from edge_agent.training.features.tracing import RECORD, Program, Slot, Trace, Untraceable
 
 log = logging.getLogger(__name__)
 

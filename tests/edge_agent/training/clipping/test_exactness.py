@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from itertools import product
 
 import pytest
 import torch
@@ -26,7 +27,8 @@ def test_the_sum_equals_autograd_one_record_at_a_time(name):
     assert clipper.name == expected_path, clipper.reason
     inputs, targets = case.batch(7)
     untouched = inputs.clone()
-    for clip_norm in (0.05, 1e4):
+    for chain, clip_norm in product([None, *filter(None, [clipper.chain])], (0.05, 1e4)):
+        clipper.chain = chain
         found = clipper.clipped_sum(inputs, targets, clip_norm)
         expected = reference(model, case.loss, inputs, targets, clip_norm)
         assert found.dtype == torch.float32
@@ -204,6 +206,7 @@ def test_chunks_new_weights_and_the_callers_modes_do_not_disturb_the_sum(name):
 @pytest.mark.parametrize("name", ["transformer", "cnn", "strided, later", "embedding"])
 def test_a_chunk_is_freed_without_the_garbage_collector(name, monkeypatch):
     _, clipper = CASES[name].prepare()
+    clipper.chain = None
     tapes, enter = [], Tape.__enter__
     monkeypatch.setattr(Tape, "__enter__", lambda t: (tapes.append(weakref.ref(t)), enter(t))[1])
     gc.disable()
@@ -233,7 +236,7 @@ def test_larger_records_get_smaller_chunks():
     ],
 )
 def test_a_fast_path_that_disagrees_with_autograd_is_not_used(monkeypatch, method, wrong):
-    monkeypatch.setattr(gradients.Outer, method, wrong)
+    monkeypatch.setattr(gradients.Product, method, wrong)
     _, clipper = CASES["mlp"].prepare()
     assert clipper.name == "one record at a time"
     assert "different gradients" in clipper.reason

@@ -150,7 +150,42 @@ class Double(torch.autograd.Function):
 
 CLASS_WEIGHTS = torch.tensor([1.0, 30.0, 0.2])
 
-ONE_PASS = {
+
+def written_out(model, x):
+    x = F.max_pool2d(F.relu(model.a(x), inplace=True), 2)
+    return model.b(torch.sigmoid(x).view(x.size(0), -1))
+
+
+def pooled(*args, shape=(2, 8, 9), activation=nn.ReLU):
+    return Case(lambda: headed(nn.Conv2d(2, 4, 3), activation(), nn.MaxPool2d(*args)), shape)
+
+
+def two_convolutions(*args, **options):
+    def build():
+        first = nn.Conv2d(1, 8, 4, stride=2, padding=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)
+        return headed(*first, nn.Conv2d(8, 5, *args, **options), nn.Tanh())
+
+    return Case(build, (1, 17, 16))
+
+
+CHAINS = {
+    "chain, written out": Case(
+        lambda: Net(written_out, a=nn.Conv2d(2, 4, 3, bias=False), b=nn.Linear(36, 3)), (2, 8, 9)
+    ),
+    "chain, wide": Case(lambda: headed(nn.Linear(6, 1200), nn.Tanh())),
+    "chain, in place first": Case(lambda: headed(nn.ReLU(inplace=True))),
+    "chain, frozen first": Case(lambda: frozen(mlp(), "0.weight", "0.bias")),
+    "chain, pool": pooled(2),
+    "chain, pool, overlapping": pooled(2, 1, activation=nn.Sigmoid),
+    "chain, pool, uneven": pooled((2, 2), (1, 2), activation=nn.Identity),
+    "chain, pool, one square": pooled(2, shape=(2, 4, 4)),
+    "chain, strided": two_convolutions(4, stride=2),
+    "chain, gaps": two_convolutions(2, stride=3, padding=1),
+    "chain, dilated": two_convolutions((3, 2), padding=(2, 1), dilation=(1, 2)),
+    "chain, one position": two_convolutions(8),
+}
+
+ONE_PASS = CHAINS | {
     "mlp": Case(mlp),
     "wide head": Case(lambda: nn.Sequential(nn.Linear(1024, 3), nn.ELU(inplace=True)), (1024,)),
     "cnn": Case(cnn, (2, 8, 8)),

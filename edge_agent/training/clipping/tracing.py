@@ -1,6 +1,6 @@
 """A model's forward pass on one record, as a list of torch calls, any part of which can be rerun.
 
-The trace holds for every record only if no record's values steer the Python code. `split` makes
+The trace holds for every record only if no record's values steer the Python code. Its users make
 sure of that with vmap, under which such code raises.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves
 
-from edge_agent.training.clipping.validate import draws_randomness
+from edge_agent.training.clipping.state import draws_randomness
 
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "multi_head_attention_forward", "lstm", "gru"}
 _CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
@@ -52,7 +52,11 @@ class Call:
 
 
 class Trace(TorchFunctionMode):
-    def __init__(self, model: nn.Module, record: Tensor) -> None:
+    """Of the model, or of a function `run` that calls it."""
+
+    def __init__(
+        self, model: nn.Module, record: Tensor, run: Callable[[Tensor], Any] | None = None
+    ) -> None:
         self.calls: list[Call] = []
         self.tensors: dict[Slot, Tensor] = {}
         self._trained = {id(each) for each in model.parameters() if each.requires_grad}
@@ -62,7 +66,7 @@ class Trace(TorchFunctionMode):
         self._constants: list[Tensor] = []
         self._assign(RECORD, record := record.clone())
         with self:
-            output = model(record)
+            output = (run or model)(record)
         leaves, self.output_form = tree_flatten(output)
         self._require_unchanged([*leaves, *self._constants])
         self.outputs = [self._slots[id(leaf)] for leaf in leaves]
