@@ -24,7 +24,6 @@ from edge_agent.roles import role_of
 from store import schema
 from store.errors import StoreError
 from transport.errors import TransportError
-from transport.identity import Identity
 from transport.udp import Port, split_address
 
 log = logging.getLogger(__name__)
@@ -167,13 +166,13 @@ class Daemon:
                     self._home.log(tx, "hook", fault)
 
     def _who(self) -> tuple[bytes, bool]:
-        """What a node is built around: its keys, and whether its hub has become a relay."""
+        """What a node is built around: its id, and whether its hub has become a relay."""
+        self._home.reload_keys()
         with self._home.read() as tx:
-            return self._home.paths.identity.read_bytes(), is_relay(tx)
+            return self._home.identity.public.node_id, is_relay(tx)
 
     def _start_node(self) -> None:
         self._started_as = self._who()
-        self._home.identity = Identity.from_bytes(self._started_as[0])
         self._node = Node(self._home, role_of(self._home), self._port.send, self._port.look_up)
 
     @contextmanager

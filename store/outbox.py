@@ -34,6 +34,7 @@ def add(
     details: Mapping[str, Any],
     base_version: int | None = None,
     sequence: int | None = None,
+    **columns: Any,
 ) -> int:
     added = tx.insert(
         schema.outbox,
@@ -47,10 +48,13 @@ def add(
         base_version=base_version,
         sequence=sequence,
         details=dict(details),
+        **columns,
     )
     if added > KEPT_HISTORY:
         ended = tuple(state for state in State if state not in PENDING)
-        tx.delete(schema.outbox, id=added - KEPT_HISTORY, state=ended)
+        if oldest := tx.find(schema.outbox, id=added - KEPT_HISTORY, state=ended):
+            tx.delete(schema.outbox, id=oldest.id)
+            tx.drop_blob(oldest.body_id)
     return added
 
 
@@ -61,8 +65,16 @@ def pending(tx: Transaction, **where: Any) -> Sequence[Row]:
 
 
 def settle(tx: Transaction, at: float, row: Row, state: State, reason: str) -> None:
-    """End a bundle's wait, and free its bytes."""
+    """End a bundle's wait, and free its bytes. An update keeps its body until its outcome."""
     tx.update(
         schema.outbox, {"id": row.id}, state=state, reason=reason, settled_at=at, blob_id=None
     )
     tx.drop_blob(row.blob_id)
+    if (row.kind, state) != ("update", State.DELIVERED):
+        drop_body(tx, row)
+
+
+def drop_body(tx: Transaction, row: Row) -> None:
+    if row.body_id is not None:
+        tx.update(schema.outbox, {"id": row.id}, body_id=None)
+        tx.drop_blob(row.body_id)

@@ -22,7 +22,7 @@ from sqlalchemy import (
     TypeDecorator,
 )
 
-REVISION = "0003"
+REVISION = "0004"
 
 metadata = MetaData()
 
@@ -89,6 +89,10 @@ peers = Table(
     Column("address", Structure),
     Column("last_contact_at", Float),
     Column("link_state", LargeBinary),
+    # `public_identity` is its first keys, and these are the successions since.
+    _required("chain", LargeBinary, b""),
+    # The newest generation of this node's keys that it is known to have.
+    _required("followed", Integer, 0),
 )
 
 outbox = Table(
@@ -108,6 +112,9 @@ outbox = Table(
     Column("base_version", Integer),
     Column("sequence", Integer, index=True),
     _required("details", Structure),
+    # What it takes to seal it again after a change of keys, and the keys that sealed it.
+    _blob("body_id"),
+    Column("sealing", Structure),
     Index("outbox_by_state", "state", "peer_id"),
     sqlite_autoincrement=True,
 )
@@ -142,6 +149,8 @@ versions = Table(
     _required("note", Text, ""),
     Column("score", Float),
     Column("class_scores", Structure),
+    _required("generation", Integer, 0),  # of the keys that signed it
+    Column("guest_key", LargeBinary),  # that its optimiser is sealed to, on an attested hub
 )
 
 checkpoints = Table(
@@ -231,6 +240,7 @@ members = Table(
     # For a relay only: the most agents that its operator lets it count for, and how many it has.
     Column("speaks_for", Integer),
     Column("agents", Integer),
+    Column("evidence_serial", Integer),
 )
 
 updates = Table(
@@ -257,6 +267,7 @@ updates = Table(
     # How many agents a relay's sum holds; and, on a relay, the sum that an update went into.
     Column("agents", Integer),
     Column("sum_id", Integer, index=True),
+    Column("guest_key", LargeBinary),  # that its values are sealed to, on an attested hub
     Index("updates_by_sequence", "peer_id", "sequence"),
     Index("updates_untold", "peer_id", "told"),
 )

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PublicKey
 
 from transport.errors import TransportError
-from transport.identity import NODE_ID_BYTES, SIGNATURE_BYTES, Identity, PublicIdentity
+from transport.identity import NODE_ID_BYTES, SIGNATURE_BYTES, Identity, Opener, PublicIdentity
 
 FORMAT_VERSION = 1
 HEADER_BYTES = 2 + 2 * NODE_ID_BYTES
@@ -25,6 +25,10 @@ _SUITE_ID = 1  # Ed25519 over SHA-256, inside this:
 _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 _HPKE_BYTES = 32 + 16  # the encapsulated key and the tag
 _MAX_KIND_BYTES = 255
+
+
+class UndecryptableError(TransportError):
+    """The bundle is damaged, or is for other keys of the same node."""
 
 
 def overhead(kind: str) -> int:
@@ -45,7 +49,7 @@ def seal(sender: Identity, recipient: PublicIdentity, kind: str, body: bytes) ->
     return header + _SUITE.encrypt(sender.sign(context, content) + content, key, info=context)
 
 
-def unseal(recipient: Identity, sender: PublicIdentity, data: bytes) -> tuple[str, bytes]:
+def unseal(recipient: Identity | Opener, sender: PublicIdentity, data: bytes) -> tuple[str, bytes]:
     """Return the kind and body of a bundle that `sender` sealed for `recipient`."""
     _check_size(len(data))
     sender_id, recipient_id = addressing(data)
@@ -59,7 +63,9 @@ def unseal(recipient: Identity, sender: PublicIdentity, data: bytes) -> tuple[st
     try:
         plain = _SUITE.decrypt(memoryview(data)[HEADER_BYTES:], recipient.exchange_key, context)
     except (InvalidTag, ValueError):
-        raise TransportError("the bundle is damaged or cut short: it does not decrypt") from None
+        raise UndecryptableError(
+            "the bundle is damaged or cut short: it does not decrypt"
+        ) from None
     signature, content = plain[:SIGNATURE_BYTES], plain[SIGNATURE_BYTES:]
     sender.verify(context, content, signature)
     return _split_content(content)

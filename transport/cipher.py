@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from transport.identity import NODE_ID_BYTES, Identity, PublicIdentity
+from transport.identity import NODE_ID_BYTES, Identity, Opener, PublicIdentity
 from transport.wire import CallId, varints
 
 _VERSION = b"\x01"
@@ -39,7 +39,7 @@ def binding(call: CallId, *, from_caller: bool) -> bytes:
 
 
 class Cipher:
-    def __init__(self, identity: Identity, peer: PublicIdentity) -> None:
+    def __init__(self, identity: Identity | Opener, peer: PublicIdentity) -> None:
         secret = identity.shared_secret(peer)
         self._outward = _key(secret, identity.public, peer)
         self._inward = _key(secret, peer, identity.public)

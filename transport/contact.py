@@ -70,7 +70,15 @@ class Post(Protocol):
     """
 
     def peer(self, node_id: bytes) -> PublicIdentity | None:
-        """None for strangers and revoked nodes."""
+        """Its newest keys. None for strangers and revoked nodes."""
+
+    def follow(self, peer_id: bytes, successions: bytes) -> bool:
+        """Take in a peer's new keys, or raise TransportError. Returns whether they were news."""
+
+    def followed(self, peer_id: bytes) -> int:
+        """The newest generation of this node's keys that the peer is known to have."""
+
+    def note_followed(self, peer_id: bytes, generation: int) -> None: ...
 
     def next_bundle(self, peer_id: bytes) -> Waiting | None:
         """What to send now. Asked when a contact starts, a bundle ends, and after `wake`."""

@@ -95,11 +95,14 @@ class Conversation:
     def drop_question(self) -> None:
         self._question, self._silent_since, self._probes = None, math.inf, 0
 
+    def spend(self, size: int, now: float) -> None:
+        self.path.note_sent(size, now)
+        self.allowance -= size
+
     def note_sent(self, message: Message, size: int, now: float) -> None:
         assert self.session
         self.session.note_sent(size, now)
-        self.path.note_sent(size, now)
-        self.allowance -= size
+        self.spend(size, now)
         self.report_due = False
         if message.cargo and message.cargo.position:
             self._probes = 0

@@ -16,17 +16,20 @@ from transport.errors import TransportError
 NODE_ID_BYTES = 8
 SIGNATURE_BYTES = 64
 _KEY_BYTES = 32
+PUBLIC_BYTES = 1 + 2 * _KEY_BYTES
 # The leading byte keeps a secret identity from being read as a public one, and the reverse.
 _PUBLIC_TAG = b"\x01"
 _SECRET_TAG = b"\x81"
+_ROTATED_TAG = b"\x82"
 
 
 @dataclass(frozen=True, repr=False)
 class PublicIdentity:
-    """The two public keys of a node."""
+    """The two public keys of a node. After a rotation, `first_id` is the id that it keeps."""
 
     signing_key: bytes
     exchange_key: bytes
+    first_id: bytes | None = None
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
@@ -40,11 +43,11 @@ class PublicIdentity:
 
     @cached_property
     def node_id(self) -> bytes:
-        return self._digest()[:NODE_ID_BYTES]
+        return self.first_id or self._digest()[:NODE_ID_BYTES]
 
     @property
     def fingerprint(self) -> str:
-        """128 bits for people to compare. The first four groups are the node id."""
+        """128 bits for people to compare. Until a rotation, the first half is the node id."""
         return self._digest()[:16].hex("-", 2)
 
     def verify(self, context: bytes, message: bytes, signature: bytes) -> None:
@@ -63,11 +66,32 @@ class PublicIdentity:
 
 
 @dataclass(frozen=True)
+class Opener:
+    """The secret exchange key that goes with `public`. It is all that is kept of retired keys."""
+
+    public: PublicIdentity
+    exchange_seed: bytes = field(repr=False)
+
+    @cached_property
+    def exchange_key(self) -> X25519PrivateKey:
+        return X25519PrivateKey.from_private_bytes(self.exchange_seed)
+
+    def shared_secret(self, peer: PublicIdentity) -> bytes:
+        return _exchange(self.exchange_key, peer)
+
+
+@dataclass(frozen=True)
 class Identity:
-    """The two secret keys of a node. They never leave it."""
+    """The two secret keys of a node. They never leave it.
+
+    After a rotation, `history` is its lineage as bytes, and `retired_seeds` are the earlier
+    exchange keys that it still keeps, newest first.
+    """
 
     signing_seed: bytes = field(repr=False)
     exchange_seed: bytes = field(repr=False)
+    history: bytes = field(default=b"", repr=False)
+    retired_seeds: tuple[bytes, ...] = field(default=(), repr=False)
 
     @classmethod
     def generate(cls, random_bytes: Callable[[int], bytes] = os.urandom) -> Self:
@@ -75,17 +99,40 @@ class Identity:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        return cls(*_split_keys(data, _SECRET_TAG, "secret"))
+        if not data.startswith(_ROTATED_TAG):
+            return cls(*_split_keys(data, _SECRET_TAG, "secret"))
+        content, checksum = data[1:-_KEY_BYTES], data[-_KEY_BYTES:]
+        if hashlib.sha256(content).digest() != checksum:
+            raise TransportError("this node's secret identity is damaged")
+        end = 2 + _KEY_BYTES * int.from_bytes(content[:2])
+        seeds = [content[at : at + _KEY_BYTES] for at in range(2, end, _KEY_BYTES)]
+        return cls(seeds[0], seeds[1], content[end:], tuple(seeds[2:]))
 
     def to_bytes(self) -> bytes:
-        return _SECRET_TAG + self.signing_seed + self.exchange_seed
+        seeds = self.signing_seed, self.exchange_seed, *self.retired_seeds
+        if not self.history:
+            return _SECRET_TAG + b"".join(seeds)
+        content = len(seeds).to_bytes(2) + b"".join(seeds) + self.history
+        return _ROTATED_TAG + content + hashlib.sha256(content).digest()
 
     @cached_property
     def public(self) -> PublicIdentity:
         return PublicIdentity(
             self._signing_key.public_key().public_bytes_raw(),
             self.exchange_key.public_key().public_bytes_raw(),
+            self.first.node_id if self.history else None,
         )
+
+    @cached_property
+    def first(self) -> PublicIdentity:
+        """The keys that this node began with."""
+        if not self.history:
+            return self.public
+        return PublicIdentity.from_bytes(self.history[:PUBLIC_BYTES])
+
+    @cached_property
+    def opener(self) -> Opener:
+        return Opener(self.public, self.exchange_seed)
 
     @cached_property
     def exchange_key(self) -> X25519PrivateKey:

@@ -8,7 +8,8 @@ import math
 import os
 from collections.abc import Callable
 
-from transport.cipher import SHORT_HEADER_BYTES, Cipher, long_sender, short_header
+from transport.channel import Channel, read_herald
+from transport.cipher import SHORT_HEADER_BYTES, long_sender, short_header
 from transport.contact import (
     IP_UDP_HEADER_BYTES,
     Address,
@@ -82,6 +83,12 @@ class Link:
             peer.wake()
             self._due[peer_id] = -math.inf
 
+    def rekey(self, identity: Identity) -> None:
+        """This node's keys have changed, or a peer's have by another carrier."""
+        self._identity = identity
+        for peer in self._peers.values():
+            peer.channel.rekey(identity)
+
     def forget(self, peer_id: bytes) -> None:
         """Drop a revoked peer's keys, contacts and partial bundles."""
         if peer := self._peers.pop(peer_id, None):
@@ -91,6 +98,10 @@ class Link:
 
     def receive(self, datagram: bytes, address: Address, now: float) -> None:
         """Take in any datagram. Whatever is not fresh and from a member is ignored."""
+        if heralded := read_herald(datagram):
+            if peer := self._peer(heralded[0]):
+                peer.channel.hear(heralded[1])
+            return
         if peer_id := long_sender(datagram):
             if peer := self._peer(peer_id):
                 self._due[peer_id] = -math.inf
@@ -145,9 +156,9 @@ class Link:
 
     def _peer(self, peer_id: bytes) -> Peer | None:
         if peer_id not in self._peers and (public := self._post.peer(peer_id)):
-            cipher = Cipher(self._identity, public)
+            channel = Channel(self._identity, public, self._post)
             memory = Memory(self._post, peer_id, self._random_bytes)
-            peer = Peer(peer_id, cipher, memory, self._post, self._shelf, self._answers)
+            peer = Peer(peer_id, channel, memory, self._post, self._shelf, self._answers)
             self._peers[peer_id] = peer
             self._by_short_header.setdefault(short_header(peer_id), []).append(peer)
         return self._peers.get(peer_id)

@@ -1,12 +1,13 @@
 """Everything between this node and one peer: a datagram in, a datagram out."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
 from transport import wire
-from transport.cipher import Cipher
+from transport.channel import Channel
 from transport.contact import IP_UDP_HEADER_BYTES, Address, Contact, Post
 from transport.conversation import Call, Conversation, Lease
 from transport.erasure import Position
@@ -41,7 +42,7 @@ class Peer:
     def __init__(
         self,
         peer_id: bytes,
-        cipher: Cipher,
+        channel: Channel,
         memory: Memory,
         post: Post,
         shelf: Shelf,
@@ -52,7 +53,7 @@ class Peer:
         self.rate_bps = math.inf  # as planned for the latest datagram
         self.sender = Sender(post, peer_id, memory)
         self._receiver = Receiver(post, shelf, peer_id, memory)
-        self._cipher = cipher
+        self.channel = channel
         self._post = post
         self._answers = answers
         # Both outlive their contacts, because data is taken in at any time.
@@ -161,7 +162,7 @@ class Peer:
         return lease
 
     def _read(self, datagram: bytes, bound_to: bytes | None) -> Message | None:
-        plain = self._cipher.open(datagram, bound_to)
+        plain = self.channel.open(datagram, bound_to)
         try:
             return None if plain is None else wire.decode(plain, opens=bound_to is None)
         except TransportError:
@@ -236,6 +237,8 @@ class Peer:
         """False if the gate refused. Nothing is then counted as sent."""
         _, speaker, sending, position = turn
         session = speaker.prepare(now)
+        if heralds := self.channel.heralds(speaker, session):
+            return self._herald(speaker, heralds, now, send)
         message = self._control(speaker, session, now)
         if sending:
             sending.load(message, session, position)
@@ -251,10 +254,7 @@ class Peer:
             speaker.full = True
             speaker.spent = message.cargo is None
             return True
-        address = speaker.address or self._address
-        assert address
-        self.rate_bps = speaker.path.planned_bps
-        if not send(self.peer_id, datagram, address):
+        if not self._emit(speaker, datagram, send):
             return False
         speaker.note_sent(message, size, now)
         for bundle_id in message.receipts:
@@ -262,6 +262,23 @@ class Peer:
         if sending and message.cargo:
             self.sender.note_sent(sending, message, message.cargo)
         return True
+
+    def _herald(self, speaker: Conversation, heralds: deque[bytes], now: float, send: Send) -> bool:
+        size = len(heralds[0]) + IP_UDP_HEADER_BYTES
+        if not speaker.fits(size, now):
+            heralds.clear()
+            return True
+        if not self._emit(speaker, heralds[0], send):
+            return False
+        heralds.popleft()
+        speaker.spend(size, now)
+        return True
+
+    def _emit(self, speaker: Conversation, datagram: bytes, send: Send) -> bool:
+        address = speaker.address or self._address
+        assert address
+        self.rate_bps = speaker.path.planned_bps
+        return send(self.peer_id, datagram, address)
 
     def _control(self, speaker: Conversation, session: Session, now: float) -> Message:
         message = Message(session.next_number, opening=speaker.opening(now))
@@ -273,4 +290,4 @@ class Peer:
         return message
 
     def _seal(self, message: Message, session: Session) -> bytes:
-        return self._cipher.seal(wire.encode(message), None if message.opening else session.outward)
+        return self.channel.seal(wire.encode(message), None if message.opening else session.outward)

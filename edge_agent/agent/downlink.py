@@ -2,14 +2,14 @@
 
 from edge_agent.codec.lattice import Point
 from edge_agent.errors import Failure
-from edge_agent.node import mail, versions
+from edge_agent.node import keys, mail, versions
 from edge_agent.node.enrolment import Charter
 from edge_agent.node.home import Home
 from edge_agent.node.messages import SHORT_HASH_BYTES, Manifest, Model, Report
 from store import models, schema
 from store.transaction import Row, Transaction
 from transport.errors import TransportError
-from transport.identity import PublicIdentity
+from transport.lineage import Lineage
 
 # Besides those in checkpoints: the hub may start its next delta from any that it has a receipt for.
 _RECENT_KEPT = 3
@@ -18,7 +18,7 @@ _RECENT_KEPT = 3
 def take_model(home: Home, tx: Transaction, hub: Row, model: Model) -> None:
     newest = models.newest(tx)
     known = tx.find(schema.versions, number=model.number)
-    if known is not None and known.signature == model.signature:
+    if known is not None and _is_again(tx, hub, known, model):
         return
     if known is not None:
         tx.set_fact("fork", model.number)
@@ -27,10 +27,12 @@ def take_model(home: Home, tx: Transaction, hub: Row, model: Model) -> None:
         report(home, tx, hub)
         return
 
-    manifest, point = built
+    manifest, point, top = built
+    if charter := tx.fact("charter"):
+        tx.set_fact("charter", Charter(*charter)._replace(signer=top.to_bytes()))
     if model.number == newest.number + 1 and model.parent != newest.digest[:SHORT_HASH_BYTES]:
         home.log(tx, "fork", f"version {model.number} does not follow from the one held here")
-    versions.save(tx, home.clock().wall, manifest, point)
+    versions.save(tx, home.clock().wall, manifest, point, generation=top.generation)
     models.point(tx, models.Slot.GLOBAL, model.number)
     tx.set_fact("fork", None)
     if model.start is not None:
@@ -42,10 +44,10 @@ def take_model(home: Home, tx: Transaction, hub: Row, model: Model) -> None:
     home.log(tx, "model", f"received version {model.number}")
 
 
-def signer(tx: Transaction, hub: Row) -> PublicIdentity:
+def signer(tx: Transaction, hub: Row) -> Lineage:
     """Only the top hub signs models, so a relay in between cannot make one up."""
     charter = tx.fact("charter")
-    return PublicIdentity.from_bytes(Charter(*charter).signer) if charter else mail.identity_of(hub)
+    return Lineage.from_bytes(Charter(*charter).signer) if charter else keys.lineage_of(hub)
 
 
 def report(home: Home, tx: Transaction, hub: Row) -> None:
@@ -54,8 +56,20 @@ def report(home: Home, tx: Transaction, hub: Row) -> None:
     mail.queue(home, tx, hub, Report(versions.manifest_of(models.newest(tx))))
 
 
-def _build(tx: Transaction, hub: Row, model: Model) -> tuple[Manifest, Point] | None:
-    """The model, if it comes out bit for bit as the one that the hub signed."""
+def _is_again(tx: Transaction, hub: Row, known: Row, model: Model) -> bool:
+    """Whether this is a version already held, perhaps signed with other keys."""
+    if known.signature == model.signature:
+        return True
+    try:
+        top = signer(tx, hub).followed(model.successions or b"")
+        versions.verify_old(top, versions.manifest_of(known)._replace(signature=model.signature))
+    except TransportError:
+        return False
+    return True
+
+
+def _build(tx: Transaction, hub: Row, model: Model) -> tuple[Manifest, Point, Lineage] | None:
+    """The model, if it comes out bit for bit as the one that the hub's newest key signed."""
     try:
         if model.start is None:
             point = Point.from_snapshot(versions.layout_of(tx), model.payload)
@@ -64,7 +78,8 @@ def _build(tx: Transaction, hub: Row, model: Model) -> tuple[Manifest, Point] | 
         else:
             return None
         manifest = Manifest(model.number, point.digest(), model.parent, model.signature)
-        versions.verify(signer(tx, hub), manifest)
+        top = signer(tx, hub).followed(model.successions or b"")
+        versions.verify(top.current, manifest)
     except (Failure, TransportError):
         return None
-    return manifest, point
+    return manifest, point, top

@@ -7,14 +7,15 @@ from edge_agent.agent import deployment, downlink, policy, updates
 from edge_agent.codec.lattice import Point
 from edge_agent.codec.layout import Layout
 from edge_agent.errors import BadInput
-from edge_agent.node import enrolment, versions
+from edge_agent.node import enrolment, keys, versions
 from edge_agent.node.enrolment import Grant
 from edge_agent.node.home import Home, require_agent
 from edge_agent.settings import resolve
 from store import models, outbox, schema
 from store.files import SHARED, write_atomically
-from store.transaction import Transaction
+from store.transaction import Row, Transaction
 from transport.identity import PublicIdentity
+from transport.lineage import Lineage
 from transport.udp import split_address
 
 
@@ -27,6 +28,7 @@ def init(home: Home, name: str, request: Path, *, new_keys: bool = False) -> Non
             if new_keys:
                 _leave_fleet(home, tx, "this agent's keys were replaced")
                 tx.set_fact("halted_at", None)
+                tx.set_fact("keys_left", None)
                 home.make_keys()
             tx.set_fact("name", name)
     else:
@@ -60,22 +62,26 @@ def take_grant(
 ) -> dict[str, Any]:
     """What joining is for an agent and for a relay alike."""
     resolve(home.own_settings(), grant.policy.settings, "the grant")
-    hub, signer = PublicIdentity.from_bytes(grant.hub), enrolment.signer_of(grant)
+    lineage, signer = Lineage.from_bytes(grant.hub), enrolment.signer_of(grant)
     layout = Layout.from_wire(grant.layout)
     point = Point.from_snapshot(layout, grant.snapshot)
-    versions.verify(signer, grant.manifest._replace(digest=point.digest()))
+    generation = versions.verify_old(signer, grant.manifest._replace(digest=point.digest()))
     if address is not None:
         split_address(address)
 
-    known = tx.fact("hub_id") == hub.node_id and tx.get(schema.peers, node_id=hub.node_id)
-    if not known or downlink.signer(tx, known).node_id != signer.node_id:
+    hub_id = lineage.first.node_id
+    known = tx.fact("hub_id") == hub_id and tx.get(schema.peers, node_id=hub_id)
+    if known and signer.first == (held_signer := downlink.signer(tx, known)).first:
+        signer = held_signer if signer.begins(held_signer) else signer
+    else:
         _leave_fleet(home, tx, "this agent joined another hub")
         _forget_models(tx)
         tx.set_fact("hub_address", None)
     _mend_history(home, tx, grant)
-    tx.put(schema.peers, node_id=hub.node_id, name="hub", public_identity=grant.hub, revoked=False)
+    hub = keys.lineage_of(_know_hub(home, tx, lineage)).current
+    charter = grant.charter and grant.charter._replace(signer=signer.to_bytes())
     address = address or tx.fact("hub_address") or grant.address
-    facts = {"hub_id": hub.node_id, "hub_address": address, "charter": grant.charter}
+    facts = {"hub_id": hub.node_id, "hub_address": address, "charter": charter}
     facts |= {"name": grant.name, "recipe": recipe, "announced": None}
     for key, value in facts.items():
         tx.set_fact(key, value)
@@ -85,7 +91,7 @@ def take_grant(
     versions.set_model(tx, layout, grant.frozen)
     held = models.numbers(tx)
     if grant.manifest.number > held.get(models.Slot.GLOBAL, -1):
-        versions.save(tx, home.clock().wall, grant.manifest, point)
+        versions.save(tx, home.clock().wall, grant.manifest, point, generation=generation)
         models.point(tx, models.Slot.GLOBAL, grant.manifest.number)
     if not held:
         tx.update(schema.versions, {"number": grant.manifest.number}, passed_trial=True)
@@ -95,7 +101,7 @@ def take_grant(
         "name": grant.name,
         "fingerprint": home.identity.public.fingerprint,
         "hub_fingerprint": hub.fingerprint,
-        "top_fingerprint": signer.fingerprint,
+        "top_fingerprint": signer.current.fingerprint,
         "enrolment_fingerprint": authority.fingerprint,
         "hub_address": address,
         "version": grant.manifest.number,
@@ -110,6 +116,15 @@ def is_copy(tx: Transaction, grant: Grant) -> bool:
 def drop_waiting(home: Home, tx: Transaction, reason: str, **where: Any) -> None:
     for row in outbox.pending(tx, **where):
         updates.abandon(home, tx, row, outbox.State.DROPPED, reason)
+
+
+def _know_hub(home: Home, tx: Transaction, granted: Lineage) -> Row:
+    """An old grant brings no retired key back. Where chains part, the enrolment key decides."""
+    node_id, first = granted.first.node_id, granted.first.to_bytes()
+    tx.put(schema.peers, node_id=node_id, name="hub", public_identity=first, revoked=False)
+    if not granted.begins(keys.lineage_of(hub := tx.get(schema.peers, node_id=node_id))):
+        keys.adopt(home, tx, hub, granted)
+    return tx.get(schema.peers, node_id=node_id)
 
 
 def _mend_history(home: Home, tx: Transaction, grant: Grant) -> None:
@@ -130,8 +145,10 @@ def _leave_fleet(home: Home, tx: Transaction, reason: str) -> None:
     # No outcome can reach it now, so it must not wait for one.
     unanswered = {"kind": "update", "state": outbox.State.DELIVERED}
     tx.update(schema.outbox, unanswered, reason=f"its outcome is unknown, because {reason}")
+    for row in tx.all(schema.outbox, **unanswered):
+        outbox.drop_body(tx, row)
     tx.update(schema.blocks, {}, trained_on=None)
-    tx.update(schema.peers, {}, revoked=True, link_state=None)
+    tx.update(schema.peers, {}, revoked=True, link_state=None, followed=0)
 
 
 def _forget_models(tx: Transaction) -> None:

@@ -16,7 +16,18 @@ from edge_agent.faults import as_failure
 
 # Each module holds one group of commands, or some that stand alone.
 _LOOSE = ("seeing", "agent", "running")
-_GROUPS = ("emcon", "clock", "window", "outbox", "data", "model", "courier", "config", "hub")
+_GROUPS = (
+    "emcon",
+    "clock",
+    "window",
+    "outbox",
+    "data",
+    "model",
+    "courier",
+    "config",
+    "keys",
+    "hub",
+)
 
 import_module("edge_agent.cli.fleet")  # It adds its commands to the `hub` group.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -4,11 +4,12 @@ from edge_agent.errors import BadInput
 from edge_agent.hub import deltas
 from edge_agent.hub.intake import BUFFERED
 from edge_agent.node import mail, versions
-from edge_agent.node.home import Home
+from edge_agent.node.home import Home, is_relay
 from edge_agent.node.messages import Manifest, Model, Outcome, Outcomes
 from store import models, outbox, schema
 from store.transaction import Row, Transaction
 from transport.errors import TransportError
+from transport.lineage import Lineage
 
 
 def prepare(home: Home, tx: Transaction, peer: Row) -> None:
@@ -42,7 +43,7 @@ def delivered(tx: Transaction, row: Row) -> None:
 
 def take_report(home: Home, tx: Transaction, peer: Row, held: Manifest) -> None:
     try:
-        versions.verify(home.identity.public, held)
+        versions.verify_old(Lineage.of(home.identity), held)
     except TransportError:
         raise BadInput("it reports a version that this hub never signed") from None
     known = tx.find(schema.versions, number=held.number, digest=held.digest)
@@ -68,9 +69,24 @@ def _queue_model(home: Home, tx: Transaction, peer: Row, held: int | None, newes
         payload = deltas.between(tx, start, newest)
     untold = _untold(tx, peer)
     outcomes = list(map(_outcome, untold))
-    model = Model(newest.number, newest.parent, newest.signature, held, payload, outcomes)
+    signature, successions = _signature(home, tx, newest, None if held is None else start)
+    model = Model(newest.number, newest.parent, signature, held, payload, outcomes, successions)
     details = {"version": newest.number, "updates": [update.id for update in untold]}
     mail.queue(home, tx, peer, model, details, base_version=held)
+
+
+def _signature(
+    home: Home, tx: Transaction, newest: Row, start: Row | None
+) -> tuple[bytes, bytes | None]:
+    """A version's signature, and the successions that lead to the key that made it."""
+    signature, known = newest.signature, start.generation if start else 0
+    if is_relay(tx):
+        top = Lineage.from_bytes(tx.fact("charter")[0])
+        return signature, top.between(known, newest.generation) or None
+    own = Lineage.of(home.identity)
+    if own.generation:
+        signature = versions.signed_anew(home.identity, versions.manifest_of(newest)).signature
+    return signature, own.between(known) or None
 
 
 def _untold(tx: Transaction, peer: Row) -> list[Row]:

@@ -13,14 +13,15 @@ from edge_agent.codec.uplink import Floats
 from edge_agent.errors import BadInput
 from edge_agent.hub import intake, policy
 from edge_agent.hub.publishing import Optimiser, publish
-from edge_agent.node import enrolment, versions
+from edge_agent.node import enrolment, keys, mail, versions
 from edge_agent.node.home import Home, require_hub
 from edge_agent.settings import resolve
 from store import models, outbox, schema
 from store.files import SHARED, write_atomically
 from store.transaction import Row, Transaction
 from transport.errors import TransportError
-from transport.identity import Identity, PublicIdentity
+from transport.identity import PUBLIC_BYTES, Identity
+from transport.lineage import Lineage
 from transport.udp import is_literal, join_address, split_address
 
 USUAL_LISTEN = "0.0.0.0:4720"
@@ -37,7 +38,7 @@ def found(
     # An installer may have left settings here, such as the command that works the firewall.
     earlier = home.own_settings()
     own_settings = earlier | {
-        name: earlier.get(name, {}) | keys for name, keys in own_settings.items()
+        name: earlier.get(name, {}) | values for name, values in own_settings.items()
     }
     settings = resolve(own_settings, None, "the settings")
     round_change = settings.codec.downlink_step * rates.planned_noise(settings, layout.parameters)
@@ -70,16 +71,18 @@ def enrol(
     names_of: dict[bytes, str] = {}
     if speaks_for is not None and not any(request.relay for request in asking):
         raise BadInput("--speaks-for is for relays, and none of these requests is from a hub")
-    for name, agent, _ in asking:
-        if (other := names_of.setdefault(agent.node_id, name)) != name:
+    for name, lineage, _ in asking:
+        if (other := names_of.setdefault(lineage.first.node_id, name)) != name:
             raise BadInput(f"{other} and {name} have the same keys; each needs a home of its own")
     with home.write() as tx:
         require_hub(tx)
         authority = _authority(home, tx, authority_file)
         below = (p for p in tx.all(schema.peers, revoked=False) if p.node_id != tx.fact("hub_id"))
         owners = {peer.name.casefold(): peer.node_id for peer in below}
-        for name, agent, relay in asking:
-            _admit(home, tx, name, agent, owners)
+        admitted = []
+        for name, lineage, relay in asking:
+            agent = mail.identity_of(_admit(home, tx, name, lineage, owners))
+            admitted.append((name, agent, relay))
             if relay:
                 before = tx.get(schema.members, peer_id=agent.node_id).speaks_for
                 most = speaks_for or before or 1
@@ -87,7 +90,7 @@ def enrol(
         folder.mkdir(parents=True, exist_ok=True)
         grant = _grant(home, tx)
     granted = []
-    for name, agent, relay in asking:
+    for name, agent, relay in admitted:
         with home.read() as tx:
             member = tx.get(schema.members, peer_id=agent.node_id)
             heard = [update.sequence for update in tx.all(schema.updates, peer_id=agent.node_id)]
@@ -125,16 +128,21 @@ def revoke(home: Home, name: str) -> int:
 
 
 def _admit(
-    home: Home, tx: Transaction, name: str, agent: PublicIdentity, owners: dict[str, bytes]
-) -> None:
+    home: Home, tx: Transaction, name: str, lineage: Lineage, owners: dict[str, bytes]
+) -> Row:
     """`owners` holds the agent that has each name in use, and is kept up to date."""
-    above = {home.identity.public.node_id, tx.fact("hub_id")}
-    if agent.node_id in above or agent.to_bytes() == tx.fact("charter", [None])[0]:
+    agent, above = lineage.first, {home.identity.public.node_id, tx.fact("hub_id")}
+    if agent.node_id in above or agent.to_bytes() == tx.fact("charter", [b""])[0][:PUBLIC_BYTES]:
         raise BadInput(f"{name} is this hub or one above it, so updates would go round in a circle")
     known = tx.find(schema.peers, node_id=agent.node_id)
     if known and known.revoked:
         raise BadInput(f"{name}'s keys were revoked; on that agent, run `init --new-keys`")
     if known:
+        try:
+            keys.follow(home, tx, known, lineage.chain)
+        except TransportError as fault:
+            remedy = f"run `hub revoke {known.name}` here, and `init --new-keys` there"
+            raise BadInput(f"{name}'s {fault}; {remedy}") from None
         owners.pop(known.name.casefold(), None)
     if owners.setdefault(name.casefold(), agent.node_id) != agent.node_id:
         raise BadInput(
@@ -147,7 +155,14 @@ def _admit(
             schema.members, {"peer_id": agent.node_id}, alert="", suspicion=None, distrusted_at=None
         )
     else:
-        tx.insert(schema.peers, node_id=agent.node_id, name=name, public_identity=agent.to_bytes())
+        tx.insert(
+            schema.peers,
+            node_id=agent.node_id,
+            name=name,
+            public_identity=agent.to_bytes(),
+            chain=lineage.chain,
+            followed=Lineage.of(home.identity).generation,
+        )
         held, now = models.newest(tx).number, home.clock()
         tx.insert(
             schema.members,
@@ -156,7 +171,8 @@ def _admit(
             last_reported=now,
             policy_serial=policy.current(home, tx).serial,
         )
-    home.log(tx, "enrol", f"enrolled {name}, {agent.fingerprint}")
+    home.log(tx, "enrol", f"enrolled {name}, {lineage.current.fingerprint}")
+    return tx.get(schema.peers, node_id=agent.node_id)
 
 
 def _grant(home: Home, tx: Transaction) -> enrolment.Grant:
@@ -166,7 +182,7 @@ def _grant(home: Home, tx: Transaction) -> enrolment.Grant:
         host = socket.gethostname()
     return enrolment.Grant(
         name="",
-        hub=home.identity.public.to_bytes(),
+        hub=Lineage.of(home.identity).to_bytes(),
         address=settings.link.hub or join_address((host, port)),
         policy=policy.current(home, tx),
         layout=tx.fact("layout"),

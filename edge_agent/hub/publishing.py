@@ -13,6 +13,7 @@ from edge_agent.node.home import Home
 from edge_agent.node.messages import SHORT_HASH_BYTES
 from store import models, schema
 from store.transaction import Row, Transaction
+from transport.lineage import Lineage
 
 KEPT_VERSIONS = 20
 KEPT_OPTIMISERS = 5
@@ -79,6 +80,7 @@ def publish(
         cycle=previous.cycle + cycles if previous else 0.0,
         rate=optimiser.rate,
         note=note,
+        generation=Lineage.of(home.identity).generation,
     )
     models.point(tx, models.Slot.GLOBAL, number)
     models.point(tx, models.Slot.DEPLOYED, number)

@@ -5,17 +5,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from edge_agent.errors import BadInput
-from edge_agent.node import mail
+from edge_agent.node import keys, mail
 from edge_agent.node.home import Home
 from edge_agent.node.mail import Desk
 from edge_agent.node.messages import Receipt
-from store import outbox, schema
+from store import schema
 from store.files import SHARED, write_atomically
 from transport import bundle, courier
+from transport.channel import herald, read_herald
 from transport.errors import TransportError
+from transport.lineage import Lineage
 
 _RECEIPTS_REPEATED = 256
 _EXPORTED = "a courier has a copy"
+_KEY_CHANGE = "key change"
 
 
 @dataclass
@@ -36,16 +39,21 @@ def export(home: Home, desk: Desk, media: Path) -> Tally:
         written.add(path)
         tally.kinds[kind] += 1
 
-    with home.read() as tx:
+    with home.write() as tx:
+        keys.erase_unneeded(home, tx)
         peers = tx.all(schema.peers, revoked=False)
+    own = Lineage.of(home.identity)
     media.mkdir(exist_ok=True)
     for peer in peers:
         with home.write() as tx:
-            desk.prepare(tx, peer)
-            rows = tx.all(schema.outbox, state=outbox.State.WAITING, peer_id=peer.node_id)
+            rows = mail.ready(home, tx, desk, peer)
             bundles = [(row, tx.blob(row.blob_id)) for row in rows]
             tx.update(schema.outbox, {"id": tuple(row.id for row in rows)}, reason=_EXPORTED)
             received = tx.latest(schema.inbox, _RECEIPTS_REPEATED, peer_id=peer.node_id)
+        if own.chain:
+            # Named to be read first. It is always whole, for a peer restored from a backup.
+            write(peer.node_id, "0-keys", _KEY_CHANGE, herald(own_id, own.chain))
+            tally.kinds -= Counter({_KEY_CHANGE: int(peer.followed >= own.generation)})
         for row, data in bundles:
             write(peer.node_id, f"{row.id:08}", row.kind, data)
         if received:
@@ -83,9 +91,12 @@ def _take_file(home: Home, desk: Desk, path: Path) -> str:
         raise BadInput("it is too large to be a bundle")
     data = path.read_bytes()
     with home.write() as tx:
-        peer = mail.member(tx, bundle.addressing(data)[0])
+        heralded = read_herald(data) if path.stem.endswith("-keys") else None
+        peer = mail.member(tx, (heralded or bundle.addressing(data))[0])
         if peer is None:
             raise BadInput("its sender is not enrolled here, or was revoked")
+        if heralded:
+            return _KEY_CHANGE if keys.follow(home, tx, peer, heralded[1]) else ""
         if kind := mail.take_in(home, tx, desk, peer, data, "courier"):
             tx.update(schema.peers, {"node_id": peer.node_id}, last_contact_at=home.clock().wall)
         return kind

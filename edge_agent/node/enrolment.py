@@ -8,20 +8,25 @@ from typing import Any, Literal, NamedTuple
 
 from edge_agent.errors import BadInput
 from edge_agent.node.messages import Manifest, Policy, Positive, Whole, decode, encode
+from edge_agent.node.sealing import open_with_any
 from edge_agent.tiers import Tier
 from transport import bundle
 from transport.errors import TransportError
 from transport.identity import Identity, PublicIdentity
+from transport.lineage import MOST_SUCCESSIONS, SUCCESSION_BYTES, Lineage
 
 _FORMAT = 1
-_LARGEST_REQUEST = 4096
+_LARGEST_REQUEST = 4096 + MOST_SUCCESSIONS * SUCCESSION_BYTES
 _RELAY_MARK = b" relay"
 _CHARTER_CONTEXT = b"charter"
 _NAME = re.compile(r"[^\W_][\w.-]{0,39}")
 
 
 class Signed(NamedTuple):
-    """The outside of both files. A request is signed by its agent, a grant by the enrolment key."""
+    """The outside of both files. A request is signed by its agent, a grant by the enrolment key.
+
+    Here, in a charter and in a grant, a node's keys are given as its whole lineage.
+    """
 
     kind: Literal["edge-agent request", "edge-agent grant"]
     format: Whole
@@ -32,7 +37,7 @@ class Signed(NamedTuple):
 
 class Request(NamedTuple):
     name: str
-    identity: PublicIdentity
+    lineage: Lineage
     relay: bool
 
 
@@ -95,16 +100,16 @@ def read_request(path: Path) -> Request:
 
 def make_charter(top: Identity, policy: Policy) -> Charter:
     terms = policy.settings["privacy"]["delta"], policy.settings["privacy"]["ceilings"]
-    return Charter(top.public.to_bytes(), *terms, top.sign(_CHARTER_CONTEXT, encode(terms)))
+    return Charter(Lineage.of(top).to_bytes(), *terms, top.sign(_CHARTER_CONTEXT, encode(terms)))
 
 
-def signer_of(grant: Grant) -> PublicIdentity:
+def signer_of(grant: Grant) -> Lineage:
     """The hub that signs this fleet's models, if the grant keeps within what that hub pinned."""
     if (charter := grant.charter) is None:
-        return PublicIdentity.from_bytes(grant.hub)
+        return Lineage.from_bytes(grant.hub)
     try:
-        top = PublicIdentity.from_bytes(charter.signer)
-        top.verify(_CHARTER_CONTEXT, encode((charter.delta, charter.ceilings)), charter.signature)
+        top, terms = Lineage.from_bytes(charter.signer), encode((charter.delta, charter.ceilings))
+        top.generation_that_signed(_CHARTER_CONTEXT, terms, charter.signature)
     except TransportError:
         raise BadInput("the top hub did not sign the privacy ceilings in this grant") from None
     privacy = grant.policy.settings["privacy"]
@@ -124,15 +129,15 @@ def read_grant(path: Path, identity: Identity) -> tuple[PublicIdentity, Grant]:
     authority, sealed = _read(path, "grant", bundle.MAX_BUNDLE_BYTES)
     if bundle.addressing(sealed)[1] != identity.public.node_id:
         raise BadInput(f"{path} is a grant for another agent, or for keys that this one replaced")
-    return authority, decode(Grant, bundle.unseal(identity, authority, sealed)[1])
+    return authority.current, decode(Grant, open_with_any(identity, authority.current, sealed)[2])
 
 
 def _signed(signer: Identity, kind: Any, content: bytes) -> bytes:
     signature = signer.sign(kind.encode(), content)
-    return encode(Signed(kind, _FORMAT, signer.public.to_bytes(), content, signature))
+    return encode(Signed(kind, _FORMAT, Lineage.of(signer).to_bytes(), content, signature))
 
 
-def _read(path: Path, kind: str, largest: int) -> tuple[PublicIdentity, bytes]:
+def _read(path: Path, kind: str, largest: int) -> tuple[Lineage, bytes]:
     damaged = BadInput(f"{path} is damaged, or is not a {kind}")
     try:
         if path.stat().st_size > largest:
@@ -147,8 +152,8 @@ def _read(path: Path, kind: str, largest: int) -> tuple[PublicIdentity, bytes]:
     if signed.format != _FORMAT:
         raise BadInput(f"{path} is damaged, or from a newer edge-agent (format {signed.format})")
     try:
-        signer = PublicIdentity.from_bytes(signed.signer)
-        signer.verify(signed.kind.encode(), signed.content, signed.signature)
+        signer = Lineage.from_bytes(signed.signer)
+        signer.current.verify(signed.kind.encode(), signed.content, signed.signature)
     except TransportError:
         raise damaged from None
     return signer, signed.content

@@ -70,8 +70,16 @@ class Home:
             raise
 
     def make_keys(self) -> None:
-        self.identity = Identity.generate(self.random_bytes)
-        write_atomically(self.paths.identity, self.identity.to_bytes(), durable=self.durable)
+        self.save_keys(Identity.generate(self.random_bytes))
+
+    def save_keys(self, identity: Identity) -> None:
+        write_atomically(self.paths.identity, identity.to_bytes(), durable=self.durable)
+        self.identity = identity
+
+    def reload_keys(self) -> None:
+        """Another process may have changed them."""
+        if (stored := self.paths.identity.read_bytes()) != self.identity.to_bytes():
+            self.identity = Identity.from_bytes(stored)
 
     @cached_property
     def identity(self) -> Identity:

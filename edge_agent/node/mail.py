@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from edge_agent.errors import BadInput
-from edge_agent.node import messages
+from edge_agent.node import keys, messages, sealing
 from edge_agent.node.home import Home
 from store import outbox, schema
 from store.transaction import Row, Transaction
@@ -32,7 +32,8 @@ def member(tx: Transaction, node_id: bytes) -> Row | None:
 
 
 def identity_of(peer: Row) -> PublicIdentity:
-    return PublicIdentity.from_bytes(peer.public_identity)
+    """Its newest keys."""
+    return keys.lineage_of(peer).current
 
 
 def seal(home: Home, peer: Row, message: messages.Message) -> bytes:
@@ -49,11 +50,30 @@ def queue(
     base_version: int | None = None,
     sequence: int | None = None,
 ) -> int:
-    data, kind, now = seal(home, peer, message), messages.kind_of(message), home.clock().wall
-    identifier = bundle.bundle_id(data)
+    kind, body = messages.kind_of(message), messages.encode(message)
+    data, sealed_with = sealing.seal(home, peer, kind, body)
     return outbox.add(
-        tx, now, peer.node_id, kind, identifier, data, details or {}, base_version, sequence
+        tx,
+        home.clock().wall,
+        peer.node_id,
+        kind,
+        bundle.bundle_id(data),
+        data,
+        details or {},
+        base_version,
+        sequence,
+        body_id=None if kind == "model" else tx.add_blob(body),
+        sealing=sealed_with,
     )
+
+
+def ready(home: Home, tx: Transaction, desk: Desk | None, peer: Row) -> list[Row]:
+    """What may leave for a peer, in sending order. With no desk, nothing new is made."""
+    sealing.refresh(home, tx, peer)
+    if desk:
+        desk.prepare(tx, peer)
+    pending = outbox.pending(tx, peer_id=peer.node_id)
+    return [row for row in pending if row.state == outbox.State.WAITING]
 
 
 def supersede(home: Home, tx: Transaction, peer: Row, kind: str) -> None:
@@ -73,7 +93,7 @@ def take_in(home: Home, tx: Transaction, desk: Desk, peer: Row, data: bytes, car
     bundle_id = bundle.bundle_id(data)
     if has_received(tx, peer.node_id, bundle_id):
         return ""
-    kind, body = bundle.unseal(home.identity, identity_of(peer), data)
+    kind, body = sealing.unseal(home, tx, peer, data)
     message = messages.decode_kind(kind, body)
     if isinstance(message, messages.Receipt):
         news = [acknowledge(home, tx, desk, peer.node_id, each) for each in message.bundle_ids]
@@ -103,6 +123,9 @@ def note_arrival(
 def acknowledge(home: Home, tx: Transaction, desk: Desk, peer_id: bytes, bundle_id: bytes) -> bool:
     row = tx.find(schema.outbox, bundle_id=bundle_id, peer_id=peer_id)
     if row is None or row.state not in outbox.PENDING:
+        return False
+    # A peer that already knew the new key has refused it, and a refusal gets a receipt too.
+    if sealing.is_signed_by_retired_key(home, tx.get(schema.peers, node_id=peer_id), row):
         return False
     outbox.settle(tx, home.clock().wall, row, outbox.State.DELIVERED, "its receipt came back")
     desk.delivered(tx, row)

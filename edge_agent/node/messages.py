@@ -66,6 +66,7 @@ class Model(NamedTuple):
     start: Whole | None
     payload: bytes
     outcomes: list[Outcome]
+    successions: bytes | None = None  # of the top hub's keys, since those that signed `start`
 
 
 class Outcomes(NamedTuple):
@@ -125,8 +126,9 @@ def kind_of(message: Message) -> str:
 
 
 def encode(body: tuple[Any, ...]) -> bytes:
-    """An unused optional last field is left off: an update's hash and older readers rely on it."""
-    if getattr(body, "_field_defaults", None) and body[-1] is None:
+    """Unused optional last fields are left off: an update's hash and older readers rely on it."""
+    required = len(body) - len(getattr(body, "_field_defaults", ()))
+    while len(body) > required and body[-1] is None:
         body = body[:-1]
     return cbor2.dumps(body, canonical=True)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import islice
 
-from edge_agent.node import windows
+from edge_agent.node import keys, windows
 from edge_agent.node.gate import Gate
 from edge_agent.node.home import Home
 from edge_agent.node.orders import COUNTDOWN_SAVED_EVERY
@@ -131,6 +131,7 @@ class Node:
             random_bytes=home.random_bytes,
         )
         self._contacts: dict[bytes, tuple[Call, Contact]] = {}
+        self._keyed_for: object = None
 
     def _is_below(self, peer_id: bytes) -> bool:
         """Whether this is a relay, and that one of its agents."""
@@ -155,6 +156,8 @@ class Node:
         edges = [orders.next_change(horizon)]
 
         with self._home.write() as tx:
+            keys.erase_unneeded(self._home, tx)
+            keyed_for = self._home.identity, tx.fact("key_changes")
             known, relaying = windows.sources(tx), self._role.relaying
             always = self._role.answers_calls and not known and not relaying
             window = _ALWAYS if always else next(windows.usable(known, orders), None)
@@ -167,6 +170,9 @@ class Node:
             work_at = self._role.work_at(tx, orders)
             revoked = {peer.node_id for peer in tx.all(schema.peers, revoked=True)}
 
+        if keyed_for != self._keyed_for:
+            self._link.rekey(self._home.identity)
+            self._keyed_for = keyed_for
         for peer_id in revoked - self._forgotten:
             self._link.forget(peer_id)
         self._forgotten = revoked

@@ -1,9 +1,10 @@
 """The store, as the link sees it."""
 
 import math
+from contextlib import suppress
 
 from edge_agent.errors import BadInput
-from edge_agent.node import mail
+from edge_agent.node import keys, mail
 from edge_agent.node.home import Home
 from edge_agent.node.role import Role
 from store import outbox, schema
@@ -30,20 +31,37 @@ class StorePost:
             peer = mail.member(tx, node_id)
         return peer and mail.identity_of(peer)
 
+    def follow(self, peer_id: bytes, successions: bytes) -> bool:
+        # Anyone can send these, so the lock for writing is taken only for news.
+        with self._home.read() as tx:
+            peer = mail.member(tx, peer_id)
+        if peer is None or keys.lineage_of(peer).followed(successions).chain == peer.chain:
+            return False
+        with self._home.write() as tx, suppress(TransportError):
+            keys.follow(self._home, tx, tx.get(schema.peers, node_id=peer_id), successions)
+        self.changed.add(peer_id)
+        return True
+
+    def followed(self, peer_id: bytes) -> int:
+        with self._home.read() as tx:
+            return int(tx.get(schema.peers, node_id=peer_id).followed)
+
+    def note_followed(self, peer_id: bytes, generation: int) -> None:
+        with self._home.write() as tx:
+            keys.note_followed(tx, tx.get(schema.peers, node_id=peer_id), generation)
+
     def next_bundle(self, peer_id: bytes) -> Waiting | None:
         level = self._home.orders.read().orders.level
         with self._home.write() as tx:
             if (peer := mail.member(tx, peer_id)) is None:
                 return None
-            if self._home.clock().uptime <= self.prepares_until:
-                self._role.prepare(tx, peer)
-            else:
+            has_time = self._home.clock().uptime <= self.prepares_until
+            if not has_time:
                 self.put_off[peer_id] = None
+            ready = mail.ready(self._home, tx, self._role if has_time else None, peer)
             # A one-way push gets no receipt, so anything ahead of the model would stay there.
-            for row in sorted(
-                outbox.pending(tx, peer_id=peer_id), key=lambda row: row.kind != "model"
-            ):
-                if row.state == outbox.State.WAITING and level.allows(row.kind):
+            for row in sorted(ready, key=lambda row: row.kind != "model"):
+                if level.allows(row.kind):
                     return Waiting(row.bundle_id, row.bytes)
         return None
 
@@ -63,7 +81,8 @@ class StorePost:
 
     def pushed(self, peer_id: bytes, bundle_id: bytes) -> None:
         with self._home.write() as tx:
-            self._role.pushed(tx, tx.get(schema.outbox, bundle_id=bundle_id))
+            if row := tx.find(schema.outbox, bundle_id=bundle_id):
+                self._role.pushed(tx, row)
         self.changed.add(peer_id)
 
     def has_received(self, peer_id: bytes, bundle_id: bytes) -> bool:

@@ -14,6 +14,7 @@ from edge_agent.node.messages import Manifest
 from store import schema
 from store.transaction import Row, Transaction
 from transport.identity import Identity, PublicIdentity
+from transport.lineage import Lineage
 
 _CONTEXT = b"model"
 _UNREADABLE = (BadInput, cbor2.CBORError, TypeError, ValueError)
@@ -41,14 +42,24 @@ def set_model(tx: Transaction, layout: Layout, frozen: bytes) -> None:
 
 
 def sign(hub: Identity, number: int, point: Point, parent: bytes) -> Manifest:
-    digest = point.digest()
-    return Manifest(
-        number, digest, parent, hub.sign(_CONTEXT, cbor2.dumps([number, digest, parent]))
-    )
+    return signed_anew(hub, Manifest(number, point.digest(), parent, b""))
+
+
+def signed_anew(hub: Identity, manifest: Manifest) -> Manifest:
+    return manifest._replace(signature=hub.sign(_CONTEXT, _terms(manifest)))
 
 
 def verify(hub: PublicIdentity, manifest: Manifest) -> None:
-    hub.verify(_CONTEXT, cbor2.dumps(list(manifest[:3])), manifest.signature)
+    hub.verify(_CONTEXT, _terms(manifest), manifest.signature)
+
+
+def verify_old(hub: Lineage, manifest: Manifest) -> int:
+    """For a version that may be older than the hub's keys. Returns the generation that signed."""
+    return hub.generation_that_signed(_CONTEXT, _terms(manifest), manifest.signature)
+
+
+def _terms(manifest: Manifest) -> bytes:
+    return cbor2.dumps(list(manifest[:3]))
 
 
 def manifest_of(version: Row) -> Manifest:

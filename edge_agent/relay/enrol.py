@@ -14,6 +14,7 @@ from store import models, schema
 from store.files import SHARED, write_atomically
 from store.transaction import Transaction
 from transport.identity import PublicIdentity
+from transport.lineage import Lineage
 
 _START_AFRESH = "make the relay with `hub init` in a new home, and enrol the agents there"
 
@@ -21,7 +22,8 @@ _START_AFRESH = "make the relay with `hub init` in a new home, and enrol the age
 def init(home: Home, name: str, request: Path, *, new_keys: bool = False) -> None:
     enrolment.check_request(home.paths.folder, name, request)
     if new_keys:
-        raise Refused(f"a hub's agents know it by its keys, so they stay; {_START_AFRESH}")
+        reason = "a hub's agents know it by its keys, so they change only by `keys rotate`"
+        raise Refused(f"{reason}; if they were revoked, {_START_AFRESH}")
     with home.write() as tx:
         _require_fit(home, tx)
         tx.set_fact("name", name)
@@ -42,8 +44,9 @@ def join(
         )
     with home.write() as tx:
         _require_fit(home, tx)
-        same_hub = tx.fact("hub_id") == PublicIdentity.from_bytes(grant.hub).node_id
-        if is_relay(tx) and not (same_hub and tx.fact("charter")[0] == grant.charter.signer):
+        same_hub = tx.fact("hub_id") == Lineage.from_bytes(grant.hub).first.node_id
+        top = Lineage.from_bytes(grant.charter.signer).first.to_bytes()
+        if is_relay(tx) and not (same_hub and tx.fact("charter")[0].startswith(top)):
             raise Refused(f"this relay belongs to another hub already; {_START_AFRESH}")
         if agent_enrol.is_copy(tx, grant):
             _set_all_aside(home, tx)

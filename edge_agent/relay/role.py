@@ -58,7 +58,7 @@ class RelayRole:
         """A snapshot mends any agent that is behind. One that is ahead must wait for the relay."""
         hub, newest = tx.get(schema.peers, node_id=self._hub_id), models.newest(tx).number
         try:
-            versions.verify(from_above.signer(tx, hub), held)
+            versions.verify_old(from_above.signer(tx, hub), held)
         except TransportError:
             raise BadInput("it reports a version that the top hub never signed") from None
         start = newest if held.number >= newest else None

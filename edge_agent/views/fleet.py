@@ -9,6 +9,7 @@ from typing import Any
 from edge_agent.errors import BadInput
 from edge_agent.hub import intake, rounds, schedules
 from edge_agent.node.home import require_hub
+from edge_agent.node.mail import identity_of
 from edge_agent.views.outlook import Outlook, window_fields
 from edge_agent.views.relay import relay
 from scheduler.clock import Instant
@@ -108,7 +109,7 @@ def _agent(outlook: Outlook, peer: Row, member: Row) -> dict[str, Any]:
         window = replace(window, end=math.inf) if window.start < _FAR_OFF else None
     return {
         "name": peer.name,
-        "fingerprint": PublicIdentity.from_bytes(peer.public_identity).fingerprint,
+        "fingerprint": identity_of(peer).fingerprint,
         "revoked": peer.revoked,
         "speaks_for": member.speaks_for,
         "last_contact": peer.last_contact_at and iso(peer.last_contact_at),

@@ -20,7 +20,7 @@ def relay(outlook: Outlook) -> dict[str, Any]:
     due_at = uplink.due_at(outlook.home, tx, outlook.orders)
     return {
         "hub_address": tx.fact("hub_address"),
-        "top_fingerprint": signer(tx, hub).fingerprint,
+        "top_fingerprint": signer(tx, hub).current.fingerprint,
         "last_contact": hub.last_contact_at and iso(hub.last_contact_at),
         "answers_agents": outlook.obstacle_downward is None,
         "updates_collected": len(tx.all(schema.updates, state=intake.BUFFERED)) + summed,

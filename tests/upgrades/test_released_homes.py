@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from edge_agent.node import courier, keys
+from edge_agent.roles import role_of
 from edge_agent.worker import recipes
 from store import schema
 from tests.support import Bench, rows, settle, slots, train, weights
@@ -52,8 +54,12 @@ def test_migrating_keeps_every_value(released, name):
         assert kept == found
 
 
-def test_the_fleet_goes_on_where_it_stopped(released):
+@pytest.mark.parametrize("rotations", [0, 2])
+def test_the_fleet_goes_on_where_it_stopped(released, rotations):
     truck, boat, late = map(released.home, NAMES[1:])
+    for home in [released.hub, truck, boat, late] * rotations:
+        keys.rotate(home)
+        courier.export(home, role_of(home), released.folder / "lost")
     recipes.join(late, released.folder / "late.grant", released.recipe)
     train(boat)
     assert [block.runs for block in rows(boat, "blocks")] == [4]
