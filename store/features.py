@@ -76,7 +76,7 @@ class FeatureFile:
         if count := int(np.searchsorted(positions, self.capacity)):
             held, places = rows[:count], positions[:count] + _HEADER_ROWS
             with suppress(OSError):
-                read_equal_records(self.path, places.tolist(), held.view(np.uint8).data)
+                read_equal_records(self.path, places.tolist(), _words(held))
                 whole[:count] = held["checksum"] == self._checksums(places, held)
         return rows, whole
 

@@ -12,9 +12,13 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, repeat
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from store.files import replacing
 from store.transaction import Transaction
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _BOUNDS = struct.Struct("<2Q")
 _OFFSET = struct.Struct("<Q")
@@ -39,19 +43,14 @@ def read_records(path: Path, positions: Iterable[int]) -> list[bytes]:
         return [os.pread(descriptor, end - start, start) for start, end in bounds]
 
 
-def read_equal_records(path: Path, positions: Sequence[int], *fields: memoryview) -> None:
-    """From a file whose records are all one size, fill a buffer for each of a record's fields."""
-    count, total = len(positions), sum(map(len, fields))
-    offsets = [position * (total // count) for position in positions]
-    slots = zip(*(_divided(field, count) for field in fields), strict=True)
+def read_equal_records(path: Path, positions: Sequence[int], *fields: "NDArray[Any]") -> None:
+    """From a file whose records are all one size, fill a row of each of the fields' arrays."""
+    total = sum(field.nbytes for field in fields)
+    size = total // len(positions)
+    offsets = [position * size for position in positions]
     with path.open("rb", buffering=0) as file:
-        if sum(map(os.preadv, repeat(file.fileno()), slots, offsets)) < total:
+        if sum(map(os.preadv, repeat(file.fileno()), zip(*fields, strict=True), offsets)) < total:
             raise _cut_short(path)
-
-
-def _divided(buffer: memoryview, count: int) -> list[memoryview]:
-    size = len(buffer) // count
-    return [buffer[at * size : at * size + size] for at in range(count)]
 
 
 def map_records(path: Path, size: int) -> mmap.mmap:

@@ -83,10 +83,10 @@ class Form:
         if self.encoding == "array":
             # In torch's memory, whose alignment makes matrix products faster.
             targets, inputs = (
-                torch.empty(len(positions) * self._row[name].itemsize, dtype=torch.uint8).numpy()
+                torch.empty(len(positions), self._row[name].itemsize, dtype=torch.uint8).numpy()
                 for name in ("target", "input")
             )
-            records.read_equal_records(path, positions, targets.data, inputs.data)
+            records.read_equal_records(path, positions, targets, inputs)
             return self._typed(inputs, targets)
         found, size = records.read_records(path, positions), self._row.itemsize
         targets = np.frombuffer(b"".join(record[:size] for record in found), self._row)["target"]
