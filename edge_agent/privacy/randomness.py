@@ -6,18 +6,21 @@ key stream and never from torch's or NumPy's generators.
 
 import math
 import os
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
+from edge_agent.privacy import ziggurat
+
 if TYPE_CHECKING:
     import torch
 
 KEY_BYTES = 32
-_PAIRS_A_BLOCK = 1 << 16  # a block's intermediate arrays stay in the processor's cache
-_ZEROS = memoryview(bytes(8 * _PAIRS_A_BLOCK))
+_VALUES_A_BLOCK = 1 << 16  # a block's intermediate arrays stay in the processor's cache
+_ZEROS = memoryview(bytes(8 * _VALUES_A_BLOCK))
 
 
 class Randomness:
@@ -53,7 +56,7 @@ class Randomness:
         while last < count:
             expected = (count - last) * rate
             draws = int(expected + 2 * math.sqrt(expected)) + 4
-            uniform = (self._words(draws) + 0.5) * 2.0**-64
+            uniform = self._uniform(draws)
             skipped = np.minimum(np.log(uniform) / math.log1p(-rate), count).astype(np.int64)
             parts.append(last + np.cumsum(skipped + 1))
             last = int(parts[-1][-1])
@@ -61,37 +64,47 @@ class Randomness:
         return chosen[: np.searchsorted(chosen, count)]
 
     def normal(self, count: int, deviation: float = 1.0) -> "torch.Tensor":
-        """`count` normal values around zero, as float32 on the CPU, by the Box–Muller transform.
+        """`count` normal values around zero, as float32 on the CPU, from a `ziggurat`.
 
-        A radius takes 64 random bits, so the tails reach 9.4σ. With the 24 bits of a float32
-        uniform they would end at 5.8σ, and a value beyond that would betray a record.
+        The tails come from 64-bit uniforms and reach beyond 12σ. With the 24 bits of a float32
+        uniform they would end near 6σ, and a value beyond that would betray a record.
         """
         import torch  # sampling alone must not load torch
 
-        pairs = (count + 1) // 2
-        values = torch.empty(2 * pairs, dtype=torch.float32, device="cpu").numpy()  # aligned
-        for start in range(0, pairs, _PAIRS_A_BLOCK):
-            size = min(_PAIRS_A_BLOCK, pairs - start)
-            # Signed integers convert faster, and floats keep their precision near zero, where
-            # the tails are made.
-            radius = self._words(size).view(np.int64).astype(np.float32)
-            np.abs(radius, out=radius)
-            radius += 0.5
-            radius *= 2.0**-63
-            # Unlike NumPy, torch shares the costly functions among the threads that it may use.
-            torch.from_numpy(radius).log_()
-            radius *= -2
-            np.sqrt(radius, out=radius)
-            radius *= deviation
-            angle = self._words((size + 1) // 2).view(np.int32)[:size].astype(np.float32)
-            angle *= math.pi * 2.0**-31
-            block = values[2 * start : 2 * (start + size)].reshape(2, size)
-            angles = torch.from_numpy(angle)
-            torch.cos(angles, out=torch.from_numpy(block[0]))
-            torch.sin(angles, out=torch.from_numpy(block[1]))
-            block *= radius
-        return torch.from_numpy(values[:count])
+        steps = torch.from_numpy(_steps())
+        noise = torch.empty(count, dtype=torch.float32, device="cpu")
+        values, elsewhere = noise.numpy(), [np.empty(0, np.intp)]
+        for start in range(0, count, _VALUES_A_BLOCK):
+            block = values[start : start + _VALUES_A_BLOCK]
+            size = len(block)
+            slots = self._words((size + 3) // 4).view(np.uint16)[:size] & (ziggurat.SLOTS - 1)
+            chosen = torch.from_numpy(slots.astype(np.int32))
+            torch.index_select(steps, 0, chosen, out=torch.from_numpy(block))
+            block *= self._words((size + 1) // 2).view(np.int32)[:size].astype(np.float32)
+            block *= deviation
+            elsewhere.append(start + np.flatnonzero(slots >= len(ziggurat.widths())))
+        places = np.concatenate(elsewhere)
+        values[places] = self._beside_the_rectangles(len(places)) * deviation
+        return noise
+
+    def _beside_the_rectangles(self, count: int) -> NDArray[np.float64]:
+        values = np.empty(0)
+        while len(values) < count:
+            tries = self._uniform(3 * (2 * count + 64)).reshape(3, -1)
+            values = np.append(values, ziggurat.beside_the_rectangles(*tries))
+        return np.copysign(values[:count], self._words(count).view(np.int64))
+
+    def _uniform(self, count: int) -> NDArray[np.float64]:
+        """In (0, 1], and finest near zero, where the tails are made."""
+        return (self._words(count) + 0.5) * 2.0**-64
 
     def _words(self, count: int) -> NDArray[np.uint64]:
-        zeros = _ZEROS[: 8 * count] if count <= _PAIRS_A_BLOCK else bytes(8 * count)
+        zeros = _ZEROS[: 8 * count] if count <= _VALUES_A_BLOCK else bytes(8 * count)
         return np.frombuffer(self._stream.update(zeros), dtype=np.uint64)
+
+
+@cache
+def _steps() -> NDArray[np.float32]:
+    """For each slot, the factor that spreads a signed 32-bit number over its rectangle."""
+    widths = ziggurat.widths()
+    return np.pad(widths * 2.0**-31, (0, ziggurat.SLOTS - len(widths))).astype(np.float32)

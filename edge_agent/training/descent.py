@@ -15,7 +15,7 @@ from edge_agent.training.clipping import Clipper
 from edge_agent.training.feeding import Batch
 from store.transaction import Row
 
-_NOISE_AT_ONCE = 1 << 16
+_NOISE_AT_ONCE = 1 << 17
 _ALIGNMENT = 16
 # Among fewer values, chance would often point straight back.
 _FEWEST_COMPARED, _VALUES_COMPARED = 12, 4096

@@ -1,11 +1,13 @@
 import subprocess
 import sys
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
 from scipy import stats
 
+from edge_agent.privacy import ziggurat
 from edge_agent.privacy.randomness import Randomness
 
 KEY = bytes(range(32))
@@ -44,16 +46,57 @@ def test_normal_is_standard_normal_into_the_tails():
         assert stats.binomtest(beyond, len(values), 2 * stats.norm.sf(limit)).pvalue > 0.001
 
 
-def test_values_that_share_a_radius_are_independent():
-    first, second = Randomness(KEY).normal(30_000).view(2, -1).numpy()
+@pytest.mark.parametrize("deviation", [1e-30, 0.3, 1e30])
+def test_the_deviation_scales_every_value(deviation):
+    standard, scaled = Randomness(KEY).normal(50_000), Randomness(KEY).normal(50_000, deviation)
+    assert torch.allclose(scaled.double() / deviation, standard.double(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("distance", [1, 2, 4, 1 << 16])
+def test_values_are_independent_of_their_neighbours(distance):
+    values = Randomness(KEY).normal(200_000).numpy()
+    first, second = values[:-distance], values[distance:]
     assert stats.pearsonr(first, second).pvalue > 0.001
     assert stats.pearsonr(first**2, second**2).pvalue > 0.001
 
 
-@pytest.mark.parametrize(("word", "radius"), [(0, 9.419), (2**63 - 1, 0.0), (2**63, 0.0)])
-def test_the_extreme_random_words_give_finite_noise(monkeypatch, word, radius):
-    monkeypatch.setattr(Randomness, "_words", lambda self, n: np.full(n, word, dtype=np.uint64))
-    assert float(Randomness().normal(2).norm()) == pytest.approx(radius, abs=0.001)
+def test_each_rectangle_holds_exactly_its_slots_share_of_the_normal_curve():
+    widths = ziggurat.widths()
+    areas = widths * np.diff(stats.halfnorm.pdf(widths), prepend=0)
+    assert areas * ziggurat.SLOTS == pytest.approx(1, abs=1e-10)
+    assert 0 < ziggurat.SLOTS - len(widths) < 8
+
+
+def test_the_other_values_fill_exactly_what_the_rectangles_leave():
+    widths = ziggurat.widths()
+    values = Randomness(KEY)._beside_the_rectangles(1_000_000)
+    assert stats.binomtest(int((values > 0).sum()), len(values)).pvalue > 0.001
+    corners = np.append(0, widths[::-1])
+    covered = np.append(0, np.cumsum(np.diff(corners) * stats.halfnorm.pdf(corners[1:])))
+
+    def share_below(x):
+        left = stats.halfnorm.cdf(x) - np.interp(x, corners, covered)
+        return left * ziggurat.SLOTS / (ziggurat.SLOTS - len(widths))
+
+    assert stats.kstest(np.abs(values), share_below).pvalue > 0.001
+    tail = np.abs(values)[np.abs(values) > widths[0]]
+    assert stats.kstest(tail, stats.truncnorm(widths[0], np.inf).cdf).pvalue > 0.001
+
+
+@pytest.mark.parametrize("value", [5, 9, 12])
+def test_far_in_the_tail_a_value_is_kept_as_often_as_the_normal_curve_says(value):
+    start = ziggurat.widths()[0]
+    across, chance = np.exp(-start * (value - start)), np.exp(-((value - start) ** 2) / 2)
+    assert min(across, chance) > 2.0**-56  # the uniforms are still fine there
+    tries = np.full(2, 2.0**-65), np.full(2, across), chance * np.array([0.999, 1.001])
+    assert ziggurat.beside_the_rectangles(*tries) == pytest.approx([value])
+
+
+def test_the_extreme_uniforms_give_finite_noise():
+    tries = np.array(list(product([2.0**-65, 1.0], repeat=3))).T
+    values = ziggurat.beside_the_rectangles(*tries)
+    assert len(values)
+    assert np.isfinite(values).all()
 
 
 @pytest.mark.parametrize("rate", [0.02, 0.5, 0.97])
