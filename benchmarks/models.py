@@ -166,6 +166,7 @@ class FrozenResNet(nn.Module):
 class Workload:
     """`steps` make a run of about a second. Only a `standard` model counts in the mean."""
 
+    title: str
     build: Callable[[], nn.Module]
     record_shape: tuple[int, ...]
     steps: int
@@ -181,13 +182,17 @@ class Workload:
 
 
 WORKLOADS = {
-    "linear": Workload(linear, (2048,), 400),
-    "mlp": Workload(mlp, (784,), 80),
-    "small-cnn": Workload(small_cnn, (1, 28, 28), 50),
-    "group-norm-cnn": Workload(group_norm_cnn, (3, 32, 32), 4),
-    "transformer": Workload(small_transformer, (TOKENS,), 4, tokens=True),
-    "table-mlp": Workload(table_mlp, (40,), 800, batch_size=64, standard=False),
-    "signal-cnn": Workload(signal_cnn, (2, 256), 10, batch_size=1024, standard=False),
-    "lstm": Workload(Recurrent, (32, 8), 20, standard=False),
-    "frozen-resnet": Workload(FrozenResNet, (3, 64, 64), 12, standard=False),
+    "linear": Workload("Linear 2048→10", linear, (2048,), 400),
+    "mlp": Workload("MLP, 536k parameters", mlp, (784,), 80),
+    "small-cnn": Workload("Small CNN, 26k", small_cnn, (1, 28, 28), 50),
+    "group-norm-cnn": Workload("GroupNorm CNN, 522k", group_norm_cnn, (3, 32, 32), 4),
+    "transformer": Workload("Transformer, 658k", small_transformer, (TOKENS,), 4, tokens=True),
+    "table-mlp": Workload("Table MLP, 7k", table_mlp, (40,), 800, batch_size=64, standard=False),
+    "signal-cnn": Workload(
+        "Conv1d, 10k", signal_cnn, (2, 256), 10, batch_size=1024, standard=False
+    ),
+    "lstm": Workload("LSTM, 20k", Recurrent, (32, 8), 20, standard=False),
+    "frozen-resnet": Workload(
+        "Frozen ResNet-10 and a linear head", FrozenResNet, (3, 64, 64), 12, standard=False
+    ),
 }

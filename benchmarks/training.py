@@ -3,7 +3,8 @@
 Ours is what the command reports for a whole run in a new worker process: sampling, reading from
 disk, clipping, cryptographic noise and the update. The other two step on one batch in memory, and
 Opacus draws its noise with `torch.randn`. Each contender has a process of its own, so that none
-inherits another's heap. They take turns, and the figure is the median turn.
+inherits another's heap. They take turns, and the figure is the median turn. The output is a
+Markdown table.
 """
 
 import argparse
@@ -36,7 +37,18 @@ from edge_agent.steering import change_setting
 from edge_agent.tiers import Tier
 from edge_agent.worker import recipes
 
-TURN_SECONDS = 0.7
+TURN_SECONDS = 0.5
+COLUMNS = (
+    "Model",
+    "Batch",
+    "Not private",
+    "Opacus",
+    "Its best mode",
+    "Ours",
+    "Ours / Opacus",
+    "Ours / not private",
+)
+RATIOS = "over_opacus", "over_plain"
 RECIPE = """
 import sys
 sys.path.append({folder!r})
@@ -108,7 +120,7 @@ def fastest(workload: Workload, modes: list[str | None], timer: Timer) -> tuple[
             step = make_step(model, laid_out, targets, mode)
             step()
         except (RuntimeError, NotImplementedError) as error:
-            print(f"  (Opacus {name} fails: {str(error).splitlines()[0][:70]})")
+            print(f"  (Opacus {name} fails: {str(error).splitlines()[0][:70]})", file=sys.stderr)
             continue
         trials.append((step_seconds(step, 0.25, timer), name, step))
     _, name, step = min(trials, key=lambda trial: trial[0])
@@ -184,6 +196,20 @@ def measure(name: str, options: argparse.Namespace) -> dict:
     return figures | {"plain": plain, "opacus": opacus, "ours": ours} | ratios
 
 
+def print_row(*cells: str) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def print_figures(title: str, row: dict) -> None:
+    batch, plain, opacus, ours = (
+        f"{row[key]:,.0f}" for key in ("batch_size", "plain", "opacus", "ours")
+    )
+    if "first_run" in row:
+        title, ours = f"{title}, after the first run", f"{ours} (first run {row['first_run']:,.0f})"
+    ratios = (f"{row[ratio]:.2f}" for ratio in RATIOS)
+    print_row(title, batch, plain, opacus, row["opacus_mode"], ours, *ratios)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(WORKLOADS))
@@ -200,19 +226,18 @@ def main() -> None:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")  # Opacus warns about its insecure noise and its hooks
 
-    print(f"{'':16}{'not private':>12}{'Opacus':>10}{'ours':>10}{'/Opacus':>9}{'/plain':>8}  mode")
-    rows = {}
-    for name in options.models or WORKLOADS:
-        row = rows[name] = measure(name, options)
-        rates = "{plain:12,.0f}{opacus:10,.0f}{ours:10,.0f}{over_opacus:9.2f}{over_plain:8.2f}"
-        first = "; our first run {first_run:,.0f}" * ("first_run" in row)
-        print(f"{name:16}{rates}  {{opacus_mode}}{first}".format(**row), flush=True)
-    means = {}
-    if standard := [row for name, row in rows.items() if WORKLOADS[name].standard]:
-        for ratio in ("over_opacus", "over_plain"):
-            means[ratio] = statistics.geometric_mean(row[ratio] for row in standard)
-        title = f"geometric mean of the first {len(standard)}"
-        print(f"{title:48}{means['over_opacus']:9.2f}{means['over_plain']:8.2f}")
+    print_row(*COLUMNS)
+    print("|---" * len(COLUMNS) + "|")
+    rows, means = {}, {}
+    names = [name for name in WORKLOADS if name in (options.models or WORKLOADS)]
+    standard = [name for name in names if WORKLOADS[name].standard]
+    for name in names:
+        rows[name] = measure(name, options)
+        print_figures(WORKLOADS[name].title, rows[name])
+        if [name] == standard[-1:]:
+            means = {r: statistics.geometric_mean(rows[n][r] for n in standard) for r in RATIOS}
+            cells = (f"**{mean:.2f}**" for mean in means.values())
+            print_row(f"**Geometric mean of those {len(standard)}**", *[""] * 5, *cells)
     if options.json:
         method = {key: getattr(options, key) for key in ("threads", "records", "cpu_time")}
         options.json.write_text(json.dumps(method | {"models": rows, "mean": means}, indent=2))
