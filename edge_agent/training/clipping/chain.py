@@ -5,7 +5,7 @@ of the recipe's code: it is read off a trace once, and its `links` keep records 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ _RISING: dict[Callable[..., Any], Link] = {
     **dict.fromkeys([functional.relu, torch.relu, Tensor.relu, Tensor.relu_], links.relu),
 }
 _RESHAPES = {torch.flatten, torch.reshape, Tensor.flatten, Tensor.reshape, Tensor.view}
+_MANY_CHANNELS = 64
 _PLAIN_LOSS = {"weight": None, "label_smoothing": 0.0, "ignore_index": links.IGNORED_LABEL}
 
 
@@ -64,7 +65,10 @@ class Chain:
             found[at:at] = _links_of(call, before, after)
         return cls(found, _positions(found, model))
 
-    @torch.no_grad()
+    def without_dropout(self) -> "Chain":
+        return replace(self, links=[x for x in self.links if not isinstance(x, links.Dropout)])
+
+    @torch.inference_mode()
     def gradients(self, inputs: Tensor, labels: Tensor) -> dict[int, Gradients]:
         """As `gradients_in_one_pass`."""
         values, ways_back, multiplied = inputs, [], []
@@ -96,6 +100,8 @@ def _links_of(call: Call, before: torch.Size, after: torch.Size) -> Sequence[Lin
         return [_RISING[call.function]]
     if call.function in _RESHAPES:
         return [links.Reshape(after)] * (before != after)
+    if call.function is functional.dropout:
+        return [links.Dropout(call.kwargs["p"])] if call.kwargs["training"] else []
     if call.function is functional.linear and len(before) == len(after) == 1:
         return [_linear(*options, **call.kwargs)]
     if call.function is functional.conv2d and len(before) == 3:
@@ -119,6 +125,8 @@ def _convolution(
 ) -> Layer:
     if groups != 1 or isinstance(padding, str):
         raise Untraceable("the convolution has groups, or padding by name")
+    if weight.shape[1] >= _MANY_CHANNELS and pair(stride) == (1, 1):
+        raise Untraceable("oneDNN is faster for this convolution than its patches are")
     return Layer(weight, bias, Window(*map(pair, (weight.shape[2:], stride, padding, dilation))))
 
 

@@ -104,7 +104,7 @@ def _find_chain(
             return None
         chain = Chain.of(trace, model, target)
         snapshot.restore()
-        _compare_paths(model, record_loss, chain.gradients, inputs, targets)
+        _compare_paths(model, record_loss, chain.without_dropout().gradients, inputs, targets)
     except OUT_OF_MEMORY:
         raise
     except Exception:

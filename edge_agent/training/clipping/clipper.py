@@ -149,7 +149,7 @@ class Clipper:
             weights.restore()
             raise changes_itself(changed)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _add_clipped(
         self, gradients: dict[int, Gradients], totals: Sequence[Tensor], clip_norm: float
     ) -> None:

@@ -83,6 +83,15 @@ def relu(values: Tensor) -> tuple[Tensor, Back]:
 
 
 @dataclass(frozen=True)
+class Dropout:
+    share: float
+
+    def __call__(self, values: Tensor) -> tuple[Tensor, Back]:
+        factors = functional.dropout(torch.ones_like(values), self.share, inplace=True)
+        return values * factors, lambda g: g.mul_(factors)
+
+
+@dataclass(frozen=True)
 class Reshape:
     """To `shape` for each record."""
 

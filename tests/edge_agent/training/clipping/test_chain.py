@@ -29,7 +29,9 @@ NO_CHAINS = {
     "weight from elsewhere": zoo.square(lambda m, x: F.linear(m.a(x), torch.eye(6))),
     "rarely by chance": zoo.square(lambda m, x: m.a(x) if random.random() < 1 else m.b(x)),
     "hook": Case(hooked),
-    "dropout": Case(lambda: zoo.headed(nn.Linear(6, 6), nn.Dropout())),
+    "other layer in training": zoo.square(
+        lambda m, x: F.dropout(m.a(x) if m.training else m.b(x), training=m.training)
+    ),
     "smoothed labels": Case(zoo.mlp, loss=partial(zoo.cross_entropy, label_smoothing=1e-4)),
     "ignored class": Case(zoo.mlp, loss=partial(zoo.cross_entropy, ignore_index=7)),
     "class weights": Case(zoo.mlp, loss=partial(zoo.cross_entropy, weight=torch.ones(3))),
@@ -49,6 +51,19 @@ def test_a_line_of_plain_layers_is_a_chain(name):
 def test_anything_else_is_not_however_close_its_gradients(name):
     _, clipper = NO_CHAINS[name].prepare()
     assert (clipper.name, clipper.chain) == ("one pass", None)
+
+
+def test_dropout_equals_autograd_under_the_same_masks():
+    case = Case(lambda: zoo.headed(nn.Linear(6, 40), nn.Tanh(), nn.Dropout(0.3)))
+    model, clipper = case.prepare()
+    assert clipper.chain
+    assert model[2].training
+    inputs, targets = case.batch(9)
+    torch.manual_seed(1)
+    found = clipper.clipped_sum(inputs, targets, 1e4)
+    torch.manual_seed(1)
+    expected = torch.autograd.grad(case.loss(model(inputs), targets).sum(), [*model.parameters()])
+    assert relative_error(found, nn.utils.parameters_to_vector(expected)) < 1e-5
 
 
 def test_a_chain_that_disagrees_with_autograd_is_not_used(monkeypatch):

@@ -59,7 +59,9 @@ def test_no_record_moves_the_sum_by_more_than_the_clipping_norm(name):
         assert (clipper.clipped_sum(hostile, targets, 1.0) - without).norm() <= 1 + slack
 
 
-@pytest.mark.parametrize("name", ["mlp", "cnn", "sequence, ghost", "lstm", "lstm, projected"])
+@pytest.mark.parametrize(
+    "name", ["mlp", "cnn", "chain, strided", "sequence, ghost", "lstm", "lstm, projected"]
+)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_record_that_is_not_finite_contributes_zero(name, value):
     _, clipper = CASES[name].prepare()
@@ -186,7 +188,9 @@ def test_an_empty_batch_gives_zeros(name):
     assert torch.equal(found, torch.zeros(sum(p.numel() for p in model.parameters())))
 
 
-@pytest.mark.parametrize("name", ["cnn", "batch norm", "embedding", "lstm", "lstm, projected"])
+@pytest.mark.parametrize(
+    "name", ["cnn", "chain, strided", "batch norm", "embedding", "lstm", "lstm, projected"]
+)
 def test_chunks_new_weights_and_the_callers_modes_do_not_disturb_the_sum(name):
     case = CASES[name]
     model, clipper = case.prepare()

@@ -174,6 +174,7 @@ CHAINS = {
     ),
     "chain, wide": Case(lambda: headed(nn.Linear(6, 1200), nn.Tanh())),
     "chain, in place first": Case(lambda: headed(nn.ReLU(inplace=True))),
+    "chain, no dropout": Case(lambda: headed(nn.Linear(6, 6), nn.Dropout(0))),
     "chain, frozen first": Case(lambda: frozen(mlp(), "0.weight", "0.bias")),
     "chain, pool": pooled(2),
     "chain, pool, overlapping": pooled(2, 1, activation=nn.Sigmoid),
