@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from scheduler.errors import ScheduleError
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     Floats = NDArray[np.float64]
+    Indices = NDArray[np.intp]
 
 # WGS 84, the shape of the Earth that GPS positions refer to.
 EQUATORIAL_RADIUS_KM = 6378.137
@@ -103,12 +106,20 @@ def propagator(satellite: Satellite) -> Any:
     return record
 
 
-def elevations(record: Any, site: Site, times: Floats) -> Floats:
-    """Degrees above the horizon, without refraction; -90 once the satellite has decayed."""
+def elevations(records: Sequence[Any], which: Indices, site: Site, times: Floats) -> Floats:
+    """Degrees above the horizon, without refraction; -90 once a satellite has decayed.
+
+    `which` picks a record for each time, and is in ascending order.
+    """
     import numpy as np
 
     days, seconds = np.divmod(times, DAY)
-    errors, position, _ = record.sgp4_array(JULIAN_DATE_1970 + days, seconds / DAY)
+    dates, fractions = JULIAN_DATE_1970 + days, seconds / DAY
+    errors, position = np.empty(len(times), np.uint8), np.empty((len(times), 3))
+    bounds = np.searchsorted(which, np.arange(len(records) + 1)).tolist()
+    for record, (start, end) in zip(records, pairwise(bounds), strict=True):
+        its = slice(start, end)
+        errors[its], position[its], _ = record.sgp4_array(dates[its], fractions[its])
 
     # SGP4's frame does not turn with the Earth, so turn the site by the mean sidereal angle.
     sidereal = 280.46061837 + 360.98564736629 * (times - J2000) / DAY

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
 
 from scheduler.errors import ScheduleError
-from scheduler.orbits import Satellite, Site, elevations, propagator
+from scheduler.orbits import Satellite, Site
 from scheduler.spans import Span, overlapping, union
 from scheduler.times import format_time
 from scheduler.units import DAY
-
-if TYPE_CHECKING:
-    from scheduler.orbits import Floats
 
 __all__ = ["Passes", "Satellite", "Site", "parse_site"]
 
@@ -24,10 +19,7 @@ __all__ = ["Passes", "Satellite", "Site", "parse_site"]
 FRESH_DAYS, USABLE_DAYS = 14, 30
 GEOSTATIONARY_FRESH_DAYS, GEOSTATIONARY_USABLE_DAYS = 180, 365
 
-# Elevation rises and falls once in about an orbit, 88 minutes at least, so at this step every
-# pass shows as a peak among the samples, even if no sample falls inside it.
-SCAN_STEP = 120.0
-EDGE_PRECISION = 0.01
+_SEARCHED_AT_ONCE = 100
 
 _DEGREES = re.compile(r"([nsew]?) ?([+-]?\d+(?:\.\d*)?) ?°? ?([nsew]?)")
 
@@ -120,13 +112,14 @@ class Passes:
         return self._days[day]
 
     def _predict(self, start: float, end: float) -> list[Span]:
+        from scheduler.sightings import sightings  # This loads numpy.
+
+        usable = [each for each in self.satellites if overlapping([_usable(each)], start, end)]
         visible: list[Span] = []
-        for satellite in self.satellites:
-            usable_from, usable_until = _usable(satellite)
-            first, last = max(start, usable_from), min(end, usable_until)
-            if first < last:
-                passes = _passes(satellite, self.site, self.mask_degrees, first, last)
-                visible = union(visible + passes)
+        for place in range(0, len(usable), _SEARCHED_AT_ONCE):
+            some = usable[place : place + _SEARCHED_AT_ONCE]
+            ranges = [(max(start, first), min(end, last)) for first, last in map(_usable, some)]
+            visible = union(visible + sightings(some, ranges, self.site, self.mask_degrees))
             if visible == [(start, end)]:
                 break  # A few hundred satellites of a large constellation fill the day.
         return visible
@@ -148,52 +141,3 @@ def _usable_for(satellite: Satellite) -> float:
 
 def _usable(satellite: Satellite) -> Span:
     return satellite.epoch - _usable_for(satellite), satellite.epoch + _usable_for(satellite)
-
-
-def _passes(satellite: Satellite, site: Site, mask: float, start: float, end: float) -> list[Span]:
-    """One satellite's passes, cut to the range."""
-    import numpy as np
-
-    record = propagator(satellite)
-
-    def clearance(times: Floats) -> Floats:
-        return elevations(record, site, times) - mask
-
-    times = np.arange(start - SCAN_STEP, end + 2 * SCAN_STEP, SCAN_STEP)
-    heights = clearance(times)
-    peaks = _grazing_peaks(clearance, times, heights)
-    places = np.searchsorted(times, peaks)
-    above = np.insert(heights > 0, places, True)
-    times = np.insert(times, places, peaks)
-
-    changes = np.flatnonzero(above[:-1] != above[1:])
-    edges = _crossings(clearance, times[changes], times[changes + 1])
-    edges = [start - SCAN_STEP] * int(above[0]) + edges + [end + SCAN_STEP] * int(above[-1])
-    cut = [min(max(edge, start), end) for edge in edges]
-    return [span for span in zip(cut[::2], cut[1::2], strict=True) if span[0] < span[1]]
-
-
-def _grazing_peaks(clearance: Callable[[Floats], Floats], times: Floats, heights: Floats) -> Floats:
-    """The tops of the passes that rise and set between two samples."""
-    import numpy as np
-
-    before, here, after = heights[:-2], heights[1:-1], heights[2:]
-    peaks = times[1:-1][(here > before) & (here >= after) & (here <= 0)]
-    rows = np.arange(len(peaks))
-    for width in (SCAN_STEP, SCAN_STEP / 8, SCAN_STEP / 64):
-        trials = peaks[:, None] + np.linspace(-width, width, 17)
-        peaks = trials[rows, clearance(trials.ravel()).reshape(trials.shape).argmax(axis=1)]
-    grazing: Floats = peaks[clearance(peaks) > 0]
-    return grazing
-
-
-def _crossings(clearance: Callable[[Floats], Floats], early: Floats, late: Floats) -> list[float]:
-    """Bisect each pair of times between which the satellite crosses the mask."""
-    import numpy as np
-
-    began_above = clearance(early) > 0
-    while np.any(late - early > EDGE_PRECISION):
-        middle = (early + late) / 2
-        unchanged = (clearance(middle) > 0) == began_above
-        early, late = np.where(unchanged, middle, early), np.where(unchanged, late, middle)
-    return [round(edge, 2) for edge in late.tolist()]

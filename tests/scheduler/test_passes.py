@@ -8,6 +8,7 @@ from edge_agent.readers.elements import read_satellites
 from scheduler.errors import ScheduleError
 from scheduler.orbits import Satellite, Site, elevations, propagator
 from scheduler.passes import Passes, parse_site
+from scheduler.spans import union
 from scheduler.times import parse_time
 from scheduler.windows import Radio, timeline
 
@@ -15,12 +16,19 @@ DAY = 86400
 EPOCH = parse_time("2027-01-02T06:00Z", 0)
 LOW = Satellite("LOW", 1, EPOCH, 15.5, 0.0004, 51.6, 160.0, 140.0, 205.0, 0.0002)
 STATIONARY = Satellite("GEO", 2, EPOCH, 1.0027, 0.0001, 0.01, 0.0, 0.0, 80.0, 0.0)
+LOWEST = replace(LOW, mean_motion=16.3, bstar=0.0)
+OVAL = replace(LOW, mean_motion=14.0, eccentricity=0.049)
+MOLNIYA = replace(LOW, mean_motion=2.006, eccentricity=0.72)
 SITE = Site(33.0, -118.0, 30)
 
 
 def edges(rule, start, end):
     windows = timeline([(1, rule, Radio(2400))], start, end)
     return [edge for window in windows for edge in (window.start, window.end)]
+
+
+def heights_of(satellite, times):
+    return elevations([propagator(satellite)], np.zeros(len(times), int), SITE, times)
 
 
 def test_passes_match_the_independent_reference(cases, tmp_path):
@@ -34,11 +42,11 @@ def test_passes_match_the_independent_reference(cases, tmp_path):
         assert found == pytest.approx(expected, abs=tolerance), case["name"]
 
 
-@pytest.mark.parametrize("satellite", [LOW, replace(LOW, mean_motion=2.006, eccentricity=0.72)])
+@pytest.mark.parametrize("satellite", [LOW, LOWEST, OVAL, MOLNIYA])
 @pytest.mark.parametrize("mask", [0, 25])
 def test_passes_match_a_scan_of_every_second(satellite, mask):
     times = np.arange(EPOCH, EPOCH + 2 * DAY)
-    above = np.r_[False, elevations(propagator(satellite), SITE, times) > mask, False]
+    above = np.r_[False, heights_of(satellite, times) > mask, False]
     expected = (EPOCH + np.flatnonzero(np.diff(above))).tolist()
     assert expected
     found = edges(Passes((satellite,), SITE, mask), EPOCH, EPOCH + 2 * DAY)
@@ -47,7 +55,7 @@ def test_passes_match_a_scan_of_every_second(satellite, mask):
 
 def test_a_grazing_pass_of_seconds_is_found():
     times = np.arange(EPOCH, EPOCH + DAY)
-    heights = elevations(propagator(LOW), SITE, times)
+    heights = heights_of(LOW, times)
     ((start, end),) = Passes((LOW,), SITE, heights.max() - 0.01).spans(EPOCH, EPOCH + DAY)
     assert start < times[heights.argmax()] < end < start + 15
 
@@ -71,6 +79,16 @@ def test_a_constellation_is_the_union_of_its_satellites():
     apart = [(n, Passes((each,), SITE, 10), Radio(2400)) for n, each in enumerate(satellites)]
     expected = [edge for w in timeline(apart, EPOCH, EPOCH + DAY) for edge in (w.start, w.end)]
     assert edges(Passes(satellites, SITE, 10), EPOCH, EPOCH + DAY) == expected
+
+
+def test_satellites_searched_together_keep_their_own_steps_and_ages():
+    ageing = replace(LOW, epoch=EPOCH - 29.6 * DAY)
+    swarm = [replace(LOW, ascending_node=3.0 * n, mean_anomaly=n * 47 % 360) for n in range(110)]
+    satellites = (MOLNIYA, ageing, replace(LOW, epoch=0), *swarm)
+    apart = [Passes((each,), SITE, 60).spans(EPOCH, EPOCH + DAY) for each in satellites]
+    together = Passes(satellites, SITE, 60).spans(EPOCH, EPOCH + DAY)
+    assert len(together) > 10
+    assert together == union(span for spans in apart for span in spans)
 
 
 def test_old_elements_are_flagged_and_then_predict_nothing():
