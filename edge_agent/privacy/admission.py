@@ -10,7 +10,7 @@
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,8 @@ from edge_agent.tiers import Tier
 from store import records, schema
 from store.transaction import Row, Transaction
 
+# An answer takes several times the memory of its hash.
+LOCATED_AT_ONCE = 100_000
 _TERMS = ("tier", "epsilon_ceiling", "delta", "renyi_order")
 _SPENDING = ("runs", "renyi_spent", "epsilon_spent", "trained_on")
 
@@ -37,16 +39,15 @@ class Verdict:
 
 
 def judge(tx: Transaction, hashes: Sequence[bytes], tier: Tier) -> Verdict:
-    first_seen = dict(zip(reversed(hashes), reversed(range(len(hashes))), strict=True))
-    known = records.locate(tx, hashes)
+    distinct = _first_of_each(hashes)
     blocks = {block.id: block for block in tx.all(schema.blocks)}
     laxer = {block.id for block in blocks.values() if Tier(block.tier).rank < tier.rank}
-    verdict = Verdict(duplicates=len(hashes) - len(first_seen))
-    for index in sorted(first_seen.values()):
-        if hashes[index] not in known:
+    verdict = Verdict(duplicates=len(hashes) - len(distinct))
+    for index, place in _with_places(tx, hashes, distinct):
+        if place is None:
             verdict.fresh.append(index)
             continue
-        block_id, position = known[hashes[index]]
+        block_id, position = place
         block = blocks[block_id]
         if block.retired or (block.file is not None and block_id not in laxer):
             verdict.duplicates += 1
@@ -60,6 +61,20 @@ def judge(tx: Transaction, hashes: Sequence[bytes], tier: Tier) -> Verdict:
             verdict.fresh.append(index)
             verdict.tightened += 1
     return verdict
+
+
+def _first_of_each(hashes: Sequence[bytes]) -> list[int]:
+    return sorted(dict(zip(reversed(hashes), reversed(range(len(hashes))), strict=True)).values())
+
+
+def _with_places(
+    tx: Transaction, hashes: Sequence[bytes], indices: Sequence[int]
+) -> Iterator[tuple[int, tuple[int, int] | None]]:
+    """With each index, the block and position in which its record is known, if it is."""
+    for start in range(0, len(indices), LOCATED_AT_ONCE):
+        some = indices[start : start + LOCATED_AT_ONCE]
+        known = records.locate(tx, [hashes[index] for index in some])
+        yield from ((index, known.get(hashes[index])) for index in some)
 
 
 def fresh_terms(privacy: Privacy, tier: Tier) -> dict[str, Any]:
