@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from edge_agent.agent import deployment
 from edge_agent.errors import Failure, Refused
 from edge_agent.faults import as_failure
+from edge_agent.hub.attested import Attester, Image
 from edge_agent.hub.enrol import USUAL_LISTEN
 from edge_agent.launch import Worker
 from edge_agent.node import hooks
@@ -36,7 +37,7 @@ _WATCHDOG_SECONDS = 10.0
 _USUAL_GC_THRESHOLD = 700  # The command line raises it, which suits only a short life.
 
 
-def run(home: Home) -> None:
+def run(home: Home, image: Image | None = None) -> None:
     with ExitStack() as stack:
         home.paths.require_node()
         try:
@@ -45,14 +46,16 @@ def run(home: Home) -> None:
             raise Refused(f"a daemon is already running on {home.paths.folder}") from None
         os.environ["RES_OPTIONS"] = f"timeout:{LOOKUP_SECONDS:.0f} attempts:1"
         gc.set_threshold(_USUAL_GC_THRESHOLD)
+        attester = Attester(home, image)
         port = _open_port(home)
         stack.callback(port.close)
-        Daemon(home, port).serve()
+        Daemon(home, port, attester).serve()
 
 
 class Daemon:
-    def __init__(self, home: Home, port: Port) -> None:
+    def __init__(self, home: Home, port: Port, attester: Attester) -> None:
         self._home = home
+        self._attester = attester
         self._port = port
         self._start_node()
         self._stopping = False
@@ -94,6 +97,9 @@ class Daemon:
     def _turn(self) -> None:
         wake_at = self._home.clock().uptime + _RETRY_SECONDS
         level, plans = self._node.level, self._node.plans_made
+        with self._surviving():
+            if self._attester.attend():
+                self._node.notice_change()
         with self._surviving():
             wake_at = min(self._node.advance(), self._start_worker())
             if self._node.plans_made != plans:

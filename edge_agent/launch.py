@@ -21,7 +21,9 @@ class Worker:
             with home.read() as tx:
                 resources = home.settings(tx).resources
         threads = resources.threads or max(1, len(os.sched_getaffinity(0)) // 2)
-        request = json.dumps([home.paths.folder, job, arguments, resources.memory], default=str)
+        guest = home.guest and {"recipe": home.guest.recipe}
+        terms = [home.paths.folder, job, arguments, resources.memory, guest]
+        request = json.dumps(terms, default=str)
         self._process = subprocess.Popen(
             # -P keeps the current folder off the path, where any store.py would shadow ours.
             [sys.executable, "-P", "-m", "edge_agent.worker", request],
@@ -30,6 +32,9 @@ class Worker:
             env=os.environ | dict.fromkeys(_THREAD_VARIABLES, str(threads)),
             process_group=0,
         )
+        if home.guest:
+            assert self._process.stdin
+            os.write(self._process.stdin.fileno(), home.guest.seed)
         niceness = os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS
         os.setpriority(os.PRIO_PROCESS, self._process.pid, niceness)
 

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -20,6 +20,9 @@ from edge_agent.errors import BadInput
 from edge_agent.tiers import DEFAULT_CEILINGS, Tier, parse_tier
 from scheduler.units import DAY, HOUR, format_duration, parse_duration, parse_rate, parse_size
 from transport.udp import split_address
+
+if TYPE_CHECKING:
+    from edge_agent.attestation import Demands
 
 FLEET_SECTIONS = ("privacy", "training", "codec")
 HUB_SECTIONS = ("aggregation", "push")
@@ -58,6 +61,7 @@ Count = Annotated[int, Field(gt=0, le=10**9)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 HostAndPort = Annotated[str, AfterValidator(_address)]
 Word = _spelled(_word)
+Words = Annotated[tuple[str, ...], _spelled(lambda text: tuple(filter(str.strip, text.split(","))))]
 
 
 class Section(BaseModel):
@@ -134,6 +138,51 @@ class Push(Section):
     skip_one_window: bool = True
 
 
+class Attestation(Section):
+    """What a hub must prove. It is demanded where there are `measurements`."""
+
+    measurements: Words = ()
+    min_tcb: dict[str, Annotated[int, Field(ge=0)]] = {}
+    max_age: Annotated[Duration, Field(ge=HOUR)] = 30 * DAY
+    roots: Words = ("milan", "genoa", "turin", "intel")
+    max_vmpl: int = 0
+    tdx_statuses: Words = ("UpToDate",)
+
+    def demands(self) -> "Demands":
+        from edge_agent.attestation import Demands
+
+        # With no measurement yet, the other keys are still checked.
+        measurements = self.measurements or ("00" * 48,)
+        return Demands(
+            measurements, self.min_tcb, self.max_age, self.roots, self.max_vmpl, self.tdx_statuses
+        )
+
+    def over(self, granted: "Attestation") -> "Attestation":
+        """The keys that were set here, and the grant's for the rest."""
+        own = {key: getattr(self, key) for key in self.model_fields_set}
+        own["measurements"] = self.measurements or granted.measurements
+        own["min_tcb"] = granted.min_tcb | self.min_tcb
+        return granted.model_copy(update=own)
+
+    def looser_keys(self, granted: "Attestation") -> set[str]:
+        own, least = self.over(granted).demands(), granted.demands()
+        lists = ("measurements", "roots", "tdx_statuses")
+        looser = {key: not getattr(own, key) <= getattr(least, key) for key in lists}
+        looser |= {"max_age": own.max_age_s > least.max_age_s}
+        looser |= {"max_vmpl": own.max_vmpl > least.max_vmpl}
+        looser |= {f"min_tcb.{key}": own.min_tcb[key] < n for key, n in least.min_tcb.items()}
+        return {f"attestation.{key}" for key in looser if looser[key]}
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> "Attestation":
+        try:
+            if self.model_fields_set:
+                self.demands()
+        except BadInput as fault:
+            raise ValueError(str(fault)) from None
+        return self
+
+
 class Link(Section):
     listen: HostAndPort | None = None
     hub: HostAndPort | None = None
@@ -162,6 +211,7 @@ class Settings(Section):
     codec: Codec = Field(default_factory=Codec)
     aggregation: Aggregation = Field(default_factory=Aggregation)
     push: Push = Field(default_factory=Push)
+    attestation: Attestation = Field(default_factory=Attestation)
     link: Link = Field(default_factory=Link)
     deploy: Deploy = Field(default_factory=Deploy)
     emcon: Emcon = Field(default_factory=Emcon)

@@ -6,6 +6,8 @@ from typing import Any
 
 from edge_agent.agent import updates
 from edge_agent.errors import BadInput, Refused
+from edge_agent.hub import attested
+from edge_agent.node import demand
 from edge_agent.node.home import Home, is_hub, is_relay, require_agent
 from edge_agent.relay import sums, uplink
 from edge_agent.settings import HUB_SECTIONS, Settings, flatten, normalised, resolve
@@ -62,6 +64,8 @@ def change_setting(home: Home, key: str, text: str | None) -> str:
             uplink.require_mean(wanted.aggregation)
         if policy is not None and text is not None:
             _require_no_looser(key, wanted, policy)
+        if key.startswith("attestation.") and text is not None:
+            _require_attestable(tx, key, wanted)
         home.save_settings(changed)
         home.log(tx, "config", f"{key} unset" if text is None else f"{key} set to {text}")
     return key
@@ -95,6 +99,13 @@ def _with(own: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
     if value is None:
         del section[name]
     return changed
+
+
+def _require_attestable(tx: Transaction, key: str, wanted: Settings) -> None:
+    if wanted.attestation.measurements and (tx.fact("charter") or attested.has_relays(tx)):
+        raise Refused(f"{attested.NO_RELAYS} where attestation is demanded")
+    if (granted := demand.granted(tx)) and key in wanted.attestation.looser_keys(granted):
+        raise Refused(f"the grant pins {key}; a platform may be stricter, never looser")
 
 
 def _require_no_looser(key: str, wanted: Settings, policy: dict[str, Any]) -> None:

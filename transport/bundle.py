@@ -22,7 +22,7 @@ BUNDLE_ID_BYTES = 8
 MAX_BUNDLE_BYTES = 1 << 30
 
 _SUITE_ID = 1  # Ed25519 over SHA-256, inside this:
-_SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 _HPKE_BYTES = 32 + 16  # the encapsulated key and the tag
 _MAX_KIND_BYTES = 255
 
@@ -46,7 +46,7 @@ def seal(sender: Identity, recipient: PublicIdentity, kind: str, body: bytes) ->
     content = bytes([len(name)]) + name + body
     context = _context(header, recipient)
     key = X25519PublicKey.from_public_bytes(recipient.exchange_key)
-    return header + _SUITE.encrypt(sender.sign(context, content) + content, key, info=context)
+    return header + SUITE.encrypt(sender.sign(context, content) + content, key, info=context)
 
 
 def unseal(recipient: Identity | Opener, sender: PublicIdentity, data: bytes) -> tuple[str, bytes]:
@@ -61,7 +61,7 @@ def unseal(recipient: Identity | Opener, sender: PublicIdentity, data: bytes) ->
         )
     context = _context(data[:HEADER_BYTES], recipient.public)
     try:
-        plain = _SUITE.decrypt(memoryview(data)[HEADER_BYTES:], recipient.exchange_key, context)
+        plain = SUITE.decrypt(memoryview(data)[HEADER_BYTES:], recipient.exchange_key, context)
     except (InvalidTag, ValueError):
         raise UndecryptableError(
             "the bundle is damaged or cut short: it does not decrypt"

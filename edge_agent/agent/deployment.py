@@ -70,7 +70,9 @@ def publish(home: Home) -> None:
                 return
             data, command = versions.export(tx, deployed), home.settings(tx).deploy.command
         write_atomically(home.paths.deployed, data, mode=SHARED, durable=home.durable)
-        fault = command and hooks.run(command, model=home.paths.deployed, version=deployed.number)
+        fault = command and hooks.run(
+            home, command, model=home.paths.deployed, version=deployed.number
+        )
         with home.write() as tx:
             tx.set_fact("published", [deployed.signature, hashlib.sha256(data).digest()])
             if fault:

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from edge_agent.agent import deployment, downlink, policy, updates
+from edge_agent.agent import deployment, downlink, evidence, policy, updates
 from edge_agent.codec.lattice import Point
 from edge_agent.codec.layout import Layout
-from edge_agent.errors import BadInput
-from edge_agent.node import enrolment, keys, versions
+from edge_agent.errors import BadInput, Refused
+from edge_agent.node import demand, enrolment, keys, versions
 from edge_agent.node.enrolment import Grant
 from edge_agent.node.home import Home, require_agent
 from edge_agent.settings import resolve
@@ -88,6 +88,10 @@ def take_grant(
     if grant.columns:
         tx.set_fact("columns", grant.columns)
     policy.take_granted(tx, grant.policy)
+    evidence.pin(tx, grant)
+    demanded = demand.demanded(home, tx)
+    if demanded and charter:
+        raise Refused("attestation is demanded here, and a fleet with relays cannot be attested")
     versions.set_model(tx, layout, grant.frozen)
     held = models.numbers(tx)
     if grant.manifest.number > held.get(models.Slot.GLOBAL, -1):
@@ -103,6 +107,7 @@ def take_grant(
         "hub_fingerprint": hub.fingerprint,
         "top_fingerprint": signer.current.fingerprint,
         "enrolment_fingerprint": authority.fingerprint,
+        "measurements": list(demanded[-1].measurements) if demanded else [],
         "hub_address": address,
         "version": grant.manifest.number,
     }
@@ -156,3 +161,5 @@ def _forget_models(tx: Transaction) -> None:
     updates.clear_residual(tx)
     for fact in ("delta_start", "deploy_held", "fork", "halted_at", "policy_serial"):
         tx.set_fact(fact, None)
+    tx.set_fact("demand", None)
+    tx.set_fact("hub_evidence", None)

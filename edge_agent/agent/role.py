@@ -2,10 +2,10 @@
 
 import math
 
-from edge_agent.agent import announce, deployment, downlink, planner, policy, updates
+from edge_agent.agent import announce, deployment, downlink, evidence, planner, policy, updates
 from edge_agent.node import mail
 from edge_agent.node.home import Home, is_relay
-from edge_agent.node.messages import Message, Model, Outcomes, Policy
+from edge_agent.node.messages import Evidence, Message, Model, Outcomes, Policy
 from edge_agent.node.role import Call, Relaying
 from scheduler.emcon import Orders
 from scheduler.windows import Window
@@ -25,6 +25,9 @@ class AgentRole:
         if isinstance(message, Policy):
             policy.take_policy(self._home, tx, message)
             return
+        if isinstance(message, Evidence) and not is_relay(tx):
+            evidence.take(self._home, tx, peer, message)
+            return
         if not isinstance(message, Model | Outcomes):
             raise mail.unexpected(message)
         if isinstance(message, Model):
@@ -35,6 +38,7 @@ class AgentRole:
 
     def prepare(self, tx: Transaction, peer: Row) -> None:
         announce.announce(self._home, tx, peer)
+        evidence.send_again(self._home, tx, peer)
         if updates.give_up_waiting(self._home, tx):
             downlink.report(self._home, tx, peer)
 

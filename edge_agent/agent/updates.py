@@ -1,15 +1,14 @@
 """An agent's updates, from a finished run to their outcome."""
 
-import hashlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from edge_agent.codec.uplink import Floats
-from edge_agent.node import mail, messages
+from edge_agent.node import guest, mail
 from edge_agent.node.home import Home
-from edge_agent.node.messages import SHORT_HASH_BYTES, Outcome, Update
+from edge_agent.node.messages import Outcome, Update
 from edge_agent.privacy import ledger
 from scheduler.units import DAY
 from store import models, outbox, schema
@@ -25,8 +24,7 @@ def queue(home: Home, tx: Transaction, run_id: int, update: Update) -> int:
     """Number the update, chain it to the one before, and put it in the outbox."""
     sequence, parent = tx.fact("last_update", [0, b""])
     update = update._replace(sequence=sequence + 1, parent=parent)
-    digest = hashlib.sha256(messages.encode(update)).digest()
-    tx.set_fact("last_update", [update.sequence, digest[:SHORT_HASH_BYTES]])
+    tx.set_fact("last_update", [update.sequence, guest.digest_of(update)])
     hub = tx.get(schema.peers, node_id=tx.fact("hub_id"))
     details = {"run": run_id, "tier": update.tier.value, "epsilon": update.epsilon}
     return mail.queue(home, tx, hub, update, details, update.base_version, update.sequence)

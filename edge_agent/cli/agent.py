@@ -68,6 +68,10 @@ def join(
     if joined["top_fingerprint"] != joined["hub_fingerprint"]:
         say("That hub is a relay. Compare this with `hub status --json` on the top hub itself:")
         say(joined["top_fingerprint"], "  top hub        ")
+    if joined["measurements"]:
+        say("Updates leave only for a hub that proves it runs one of these measurements:")
+        for measurement in joined["measurements"]:
+            say(measurement, "  ")
     if relay:
         say("Next: `window add` for the uplink, `hub enroll` its agents, and then `run`.")
     else:

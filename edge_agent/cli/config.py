@@ -14,6 +14,7 @@ Key = Annotated[str, typer.Argument(help="Such as resources.threads.")]
 @app.command()
 def show(context: typer.Context, as_json: Json = False) -> None:
     """Every setting in force, and where it comes from."""
+    from edge_agent.node import demand
     from edge_agent.node.home import is_hub
     from edge_agent.settings import FLEET_SECTIONS, HUB_SECTIONS, flatten, normalised
 
@@ -21,6 +22,8 @@ def show(context: typer.Context, as_json: Json = False) -> None:
     with home.read() as tx:
         settings, granted = home.settings(tx), tx.fact("policy") is not None
         tree = settings.model_dump(mode="json", exclude=set() if is_hub(tx) else set(HUB_SECTIONS))
+        if pinned := demand.granted(tx):
+            tree["attestation"] = settings.attestation.over(pinned).model_dump(mode="json")
     tree["privacy"] = settings.for_fleet()["privacy"]
     if as_json:
         return print_json(tree)
@@ -28,9 +31,13 @@ def show(context: typer.Context, as_json: Json = False) -> None:
 
     def origin(key: str) -> str:
         from_fleet = granted and key.partition(".")[0] in FLEET_SECTIONS
+        from_fleet = from_fleet or (pinned is not None and key.startswith("attestation."))
         return "set here" if key in own else "fleet" if from_fleet else "default"
 
-    rows = ([key, origin(key), value] for key, value in flatten(normalised(tree)).items())
+    rows = (
+        [key, origin(key), ", ".join(value) or None if isinstance(value, list) else value]
+        for key, value in flatten(normalised(tree)).items()
+    )
     return print_table(["key", "from", "value"], rows)
 
 
@@ -54,11 +61,11 @@ def _change(context: typer.Context, key: str, value: str | None) -> None:
     with changing(context) as home:
         key = change_setting(home, key, value)
         with home.read() as tx:
-            for_agents = is_hub(tx) and key.partition(".")[0] in FLEET_SECTIONS
+            for_agents = is_hub(tx) and key.partition(".")[0] in (*FLEET_SECTIONS, "attestation")
             relay = is_relay(tx)
     say(f"{key} is unset." if value is None else f"{key} is now {value}.")
     if for_agents:
-        pinned = key.startswith(("privacy.ceilings", "privacy.delta"))
+        pinned = key.startswith(("privacy.ceilings", "privacy.delta", "attestation."))
         say(f"Agents get it {'only in a new grant' if pinned else 'at their next contact'}.")
     if key == "link.hub" and relay:
         say("On a relay that is the address in its own grants; `join --hub` says where it calls.")

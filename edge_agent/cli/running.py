@@ -6,22 +6,42 @@ from typing import Annotated
 import typer
 
 from edge_agent.cli.shared import Json, group, home_of, print_json
+from edge_agent.errors import BadInput
 
 app = group("")
 
 
 @app.command()
-def run(context: typer.Context) -> None:
+def run(
+    context: typer.Context,
+    attested: Annotated[
+        bool, typer.Option("--attested", help="As a hub in an SEV-SNP or TDX guest.")
+    ] = False,
+    recipe: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="With --attested: the image's recipe.")
+    ] = None,
+    collateral: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="With --attested: unless HOME/collateral.")
+    ] = None,
+    tsm: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="With --attested: configfs-tsm's reports.")
+    ] = None,
+) -> None:
     """Run the daemon in the foreground, until SIGTERM or Ctrl-C."""
     import logging
     import time
 
     from edge_agent import daemon
+    from edge_agent.hub.attested import Image
 
+    if not attested and (recipe or collateral or tsm):
+        raise BadInput("--recipe, --collateral and --tsm go with --attested")
+    if recipe and not recipe.is_file():
+        raise BadInput(f"there is no recipe {recipe}")
     logging.Formatter.converter = time.gmtime
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%SZ")
     logging.getLogger("edge_agent").setLevel(logging.INFO)
-    daemon.run(home_of(context))
+    daemon.run(home_of(context), Image(recipe, collateral, tsm) if attested else None)
 
 
 @app.command()

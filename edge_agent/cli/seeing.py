@@ -62,6 +62,7 @@ def status(context: typer.Context, as_json: Json = False) -> None:
         "Outbox": f"{count(waiting['count'], 'bundle')}, {format_size(waiting['bytes'])}"
         if waiting["count"]
         else "empty",
+        "Attested": (fields["attestation"] or {}).get("ok") and fields["attestation"]["state"],
         "Models": _models(fields["models"]),
         "Training": fields.get("training", {}).get("state"),
         "Budget": "budget" in fields and _budget(fields["budget"]),

@@ -47,7 +47,7 @@ def close_round(home: Home, held_out: HeldOut | None, *, forced: bool) -> int | 
     with home.read() as tx:
         aggregation = rounds.in_force(tx, settings.aggregation)
         settings = settings.model_copy(update={"aggregation": aggregation})
-        start = versions.load(tx, newest), Optimiser.of(tx, newest)
+        start = versions.load(tx, newest), Optimiser.of(tx, newest, home.guest)
         fleet = closing.weights(settings.aggregation)
         taper = rounds.taper(tx, closing, settings, now)
     maker = Maker(home, settings, *start, fleet, longest, taper)

@@ -1,10 +1,12 @@
 """Sound updates into one change: clipped, discounted by age, and combined by the fleet's rule."""
 
 import math
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from statistics import median_low
+from typing import IO
 
 import numpy as np
 
@@ -75,15 +77,22 @@ def _robust(
         own[each.update.peer_id].append(each)
     rows = (mean(home, own[peer_id], {peer_id: 1.0}, longest, parameters) for peer_id in agents)
     try:
-        # In the home, since the system's temporary folder is often in memory. It has no name, so
-        # a crash leaves nothing behind.
-        with tempfile.TemporaryFile(dir=home.paths.folder) as file:
+        with _scratch(home) as file:
             contributions = rules.Contributions(file, rows)
             change, left_out = rules.combine(settings, contributions, list(shares.values()))
     except OSError as error:
-        room = f"{4 * parameters * len(agents):,} bytes in {home.paths.folder}"
+        where = "memory" if home.guest else home.paths.folder
+        room = f"{4 * parameters * len(agents):,} bytes in {where}"
         raise Failure(f"{settings.rule} needs {room} for this round: {error.strerror}") from error
     return change, {agents[row] for row in left_out}
+
+
+def _scratch(home: Home) -> IO[bytes]:
+    if home.guest:  # Its disk is outside the guest.
+        return os.fdopen(os.memfd_create("contributions"), "w+b")
+    # In the home, since the system's temporary folder is often in memory. It has no name, so
+    # a crash leaves nothing behind.
+    return tempfile.TemporaryFile(dir=home.paths.folder)
 
 
 def mean(

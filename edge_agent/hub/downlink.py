@@ -2,7 +2,7 @@
 
 from edge_agent.errors import BadInput
 from edge_agent.hub import deltas
-from edge_agent.hub.intake import BUFFERED
+from edge_agent.hub.intake import AWAITED, BUFFERED
 from edge_agent.node import mail, versions
 from edge_agent.node.home import Home, is_relay
 from edge_agent.node.messages import Manifest, Model, Outcome, Outcomes
@@ -91,7 +91,7 @@ def _signature(
 
 def _untold(tx: Transaction, peer: Row) -> list[Row]:
     updates = tx.all(schema.updates, peer_id=peer.node_id, told=False)
-    return [update for update in updates if update.state != BUFFERED]
+    return [update for update in updates if update.state not in (BUFFERED, AWAITED)]
 
 
 def _outcome(update: Row) -> Outcome:

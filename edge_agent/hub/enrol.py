@@ -10,8 +10,8 @@ from edge_agent import rates
 from edge_agent.codec.lattice import Point, choose_steps
 from edge_agent.codec.layout import Layout
 from edge_agent.codec.uplink import Floats
-from edge_agent.errors import BadInput
-from edge_agent.hub import intake, policy
+from edge_agent.errors import BadInput, Refused
+from edge_agent.hub import attested, intake, policy
 from edge_agent.hub.publishing import Optimiser, publish
 from edge_agent.node import enrolment, keys, mail, versions
 from edge_agent.node.home import Home, require_hub
@@ -77,6 +77,8 @@ def enrol(
     with home.write() as tx:
         require_hub(tx)
         authority = _authority(home, tx, authority_file)
+        if attested.is_attested(home, tx) and any(request.relay for request in asking):
+            raise Refused(f"{attested.NO_RELAYS} an attested hub; enrol its agents here instead")
         below = (p for p in tx.all(schema.peers, revoked=False) if p.node_id != tx.fact("hub_id"))
         owners = {peer.name.casefold(): peer.node_id for peer in below}
         admitted = []
@@ -151,6 +153,7 @@ def _admit(
         )
     if tx.find(schema.members, peer_id=agent.node_id):
         tx.update(schema.peers, {"node_id": agent.node_id}, name=name)
+        tx.update(schema.members, {"peer_id": agent.node_id}, evidence_serial=None)
         tx.update(
             schema.members, {"peer_id": agent.node_id}, alert="", suspicion=None, distrusted_at=None
         )
@@ -193,6 +196,7 @@ def _grant(home: Home, tx: Transaction) -> enrolment.Grant:
         snapshot=tx.blob(newest.weights_id),
         last_sequence=0,
         charter=tx.fact("charter") and enrolment.Charter(*tx.fact("charter")),
+        attestation=policy.demand(home, tx),
     )
 
 

@@ -1,25 +1,29 @@
 """Updates as they arrive: each is buffered once, or refused with a reason."""
 
-import hashlib
-
 from edge_agent.hub import alerts
-from edge_agent.node import messages
+from edge_agent.node import guest, messages
 from edge_agent.node.home import Home
 from edge_agent.node.messages import SHORT_HASH_BYTES, Update
 from scheduler.clock import Instant
 from store import schema
 from store.transaction import Row, Transaction
 
-BUFFERED, RELAYED = "buffered", "relayed"
+BUFFERED, RELAYED, AWAITED = "buffered", "relayed", "awaited"
 _FORKED = "its home was restored from a copy or cloned, so its privacy ledger may have gone back"
 
 
 def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> None:
-    body = messages.encode(update)
-    digest = hashlib.sha256(body).digest()[:SHORT_HASH_BYTES]
+    digest, guest_key = guest.digest_of(update), tx.fact("guest_key", b"")
+    if guest_key and not update.confined:
+        update = guest.confined(update, guest_key)  # Its agent demands nothing, and did not know.
+    is_readable = not update.confined or update.confined.key == guest.mark(guest_key)
     nearby = (update.sequence - 1, update.sequence, update.sequence + 1)
     relatives = tx.all(schema.updates, peer_id=peer.node_id, sequence=nearby)
-    if any(relative.digest == digest for relative in relatives):
+    if earlier := next((each for each in relatives if each.digest == digest), None):
+        if earlier.state == AWAITED and is_readable:
+            again = {"state": BUFFERED, "told": False, "received": home.clock()}
+            tx.update(schema.updates, {"id": earlier.id}, **again, **_stored(tx, update))
+            home.log(tx, "update", f"received update {update.sequence} from {peer.name} again")
         return
     member, now = tx.get(schema.members, peer_id=peer.node_id), home.clock()
     # Only the operator's word at enrolment makes a relay, and says how many agents it counts for.
@@ -33,7 +37,7 @@ def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> None:
         base_version=update.base_version,
         records=update.records,
         received=now,
-        blob_id=tx.add_blob(body),
+        **_stored(tx, update),
         state=BUFFERED,
         agents=relayed and min(relayed.agents, member.speaks_for),
     )
@@ -69,6 +73,8 @@ def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> None:
         conclude(home, tx, row, "baseless", reason)
     elif update.records == 0:
         conclude(home, tx, row, "refused", "it claims no records")
+    elif not is_readable:
+        await_again(home, tx, row)
 
 
 def conclude(
@@ -84,11 +90,24 @@ def conclude(
         home.log(tx, "update", f"update {update.sequence} from {name} {state}: {reason}")
 
 
+def await_again(home: Home, tx: Transaction, update: Row) -> None:
+    """Its guest key is gone. Its agent has kept it, and sends it again on hearing of the next."""
+    tx.update(schema.updates, {"id": update.id}, state=AWAITED, blob_id=None, told=True)
+    tx.drop_blob(update.blob_id)
+    name = tx.get(schema.peers, node_id=update.peer_id).name
+    home.log(tx, "update", f"update {update.sequence} from {name} is for an earlier guest key")
+
+
 def relay(tx: Transaction, update: Row, sum_id: int, **measures: object) -> None:
     """It is in a relay's sum now, and its agent has nothing to be told until that ends."""
     moved = {"state": RELAYED, "sum_id": sum_id, "blob_id": None, "told": True}
     tx.update(schema.updates, {"id": update.id}, **moved, **measures)
     tx.drop_blob(update.blob_id)
+
+
+def _stored(tx: Transaction, update: Update) -> dict[str, object]:
+    blob_id = tx.add_blob(messages.encode(update))
+    return {"blob_id": blob_id, "guest_key": update.confined and update.confined.key}
 
 
 def _contradicts(update: Row, other: Row) -> bool:

@@ -13,11 +13,18 @@ def current(home: Home, tx: Transaction) -> Policy:
     """The settings as they stand, under a new serial if they have changed."""
     settings: dict[str, Any] = home.settings(tx).for_fleet()
     serial, numbered = tx.fact("numbered_policy", [0, None])
-    if numbered != settings:
+    # The demand travels only in grants, where the serial tells a newer one from an older.
+    terms = settings | ({"attestation": pinned} if (pinned := demand(home, tx)) else {})
+    if numbered != terms:
         # The time keeps a hub that was restored from repeating a serial.
         serial = max(serial + 1, int(home.clock().wall))
-        tx.set_fact("numbered_policy", [serial, settings])
+        tx.set_fact("numbered_policy", [serial, terms])
     return Policy(serial, settings)
+
+
+def demand(home: Home, tx: Transaction) -> dict[str, Any] | None:
+    attestation = home.settings(tx).attestation
+    return attestation.model_dump(mode="json") if attestation.measurements else None
 
 
 def prepare(home: Home, tx: Transaction, peer: Row) -> None:

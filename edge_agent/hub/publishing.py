@@ -8,7 +8,8 @@ from edge_agent import rates
 from edge_agent.codec.lattice import Point
 from edge_agent.codec.uplink import Floats
 from edge_agent.errors import BadInput
-from edge_agent.node import versions
+from edge_agent.node import guest, versions
+from edge_agent.node.guest import Guest
 from edge_agent.node.home import Home
 from edge_agent.node.messages import SHORT_HASH_BYTES
 from store import models, schema
@@ -17,6 +18,7 @@ from transport.lineage import Lineage
 
 KEPT_VERSIONS = 20
 KEPT_OPTIMISERS = 5
+_OPTIMISER = b"optimiser"
 _BRAKING, _RECOVERY, _LOWEST_RATE = 0.5, 1.15, 0.1
 
 
@@ -33,10 +35,14 @@ class Optimiser:
         return cls(weights, np.zeros_like(weights), rate)
 
     @classmethod
-    def of(cls, tx: Transaction, version: Row) -> "Optimiser":
-        if version.optimiser_id is None:
+    def of(cls, tx: Transaction, version: Row, inside: Guest | None = None) -> "Optimiser":
+        """At rest, if it is no longer kept or went with an earlier guest key."""
+        if version.optimiser_id is None or version.guest_key not in (None, inside and inside.key):
             return cls.at_rest(versions.load(tx, version).weights())
-        master, velocity = np.frombuffer(tx.blob(version.optimiser_id), "<f4").reshape(2, -1)
+        state = tx.blob(version.optimiser_id)
+        if inside and version.guest_key:
+            state = inside.open(state, _OPTIMISER)
+        master, velocity = np.frombuffer(state, "<f4").reshape(2, -1)
         return cls(master, velocity, version.rate)
 
     def after(self, change: Floats, cycles: float, momentum: float) -> "Optimiser":
@@ -71,6 +77,8 @@ def publish(
     number = max(previous.number, tx.fact("highest_seen", 0)) + 1 if previous else 0
     parent = previous.digest[:SHORT_HASH_BYTES] if previous else b""
     state = [np.ascontiguousarray(v, "<f4").data for v in (optimiser.master, optimiser.velocity)]
+    if home.guest:  # After a round of one agent, the velocity is that agent's update.
+        state = [memoryview(guest.seal(home.guest.key, b"".join(state), _OPTIMISER))]
     versions.save(
         tx,
         home.clock().wall,
@@ -80,6 +88,7 @@ def publish(
         cycle=previous.cycle + cycles if previous else 0.0,
         rate=optimiser.rate,
         note=note,
+        guest_key=home.guest and home.guest.key,
         generation=Lineage.of(home.identity).generation,
     )
     models.point(tx, models.Slot.GLOBAL, number)
@@ -98,7 +107,8 @@ def republish(home: Home, tx: Transaction, number: int, note: str) -> int:
     if version is None or version.weights_id is None:
         kept = [str(each.number) for each in tx.all(schema.versions) if each.weights_id]
         raise BadInput(f"version {number} is not kept; these are: {', '.join(kept)}")
-    return publish(home, tx, versions.load(tx, version), Optimiser.of(tx, version), 0.0, note)
+    optimiser = Optimiser.of(tx, version, home.guest)
+    return publish(home, tx, versions.load(tx, version), optimiser, 0.0, note)
 
 
 def withdraw(tx: Transaction, numbers: range) -> None:

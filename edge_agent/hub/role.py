@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from edge_agent.hub import downlink, intake, policy, publishing, rounds, schedules
+from edge_agent.hub import attested, downlink, intake, policy, publishing, rounds, schedules
 from edge_agent.hub.pushes import Pusher
 from edge_agent.node import mail
 from edge_agent.node.home import Home
@@ -36,10 +36,12 @@ class HubRole:
     def prepare(self, tx: Transaction, peer: Row) -> None:
         downlink.prepare(self._home, tx, peer)
         policy.prepare(self._home, tx, peer)
+        attested.prepare(self._home, tx, peer)
 
     def delivered(self, tx: Transaction, row: Row) -> None:
         downlink.delivered(tx, row)
         policy.delivered(tx, row)
+        attested.delivered(tx, row)
 
     def pushed(self, tx: Transaction, row: Row) -> None:
         self._pusher.pushed(tx, row)
@@ -54,6 +56,6 @@ class HubRole:
         return cut, ask_at
 
     def work_at(self, tx: Transaction, orders: Orders) -> float:
-        if publishing.is_behind_its_agents(tx):
+        if publishing.is_behind_its_agents(tx) or attested.is_round_ordered(tx):
             return orders.anchor.wall
         return rounds.current(tx, self._home.settings(tx).aggregation, orders.anchor).closes_at

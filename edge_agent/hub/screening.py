@@ -7,7 +7,7 @@ import numpy as np
 
 from edge_agent.codec import uplink
 from edge_agent.codec.uplink import Floats
-from edge_agent.errors import BadInput
+from edge_agent.errors import BadInput, Failure
 from edge_agent.hub import intake, rounds
 from edge_agent.node import messages
 from edge_agent.node.home import Home
@@ -37,8 +37,13 @@ def values(home: Home, update: Row, parameters: int) -> Floats:
         if blob_id is None:
             return np.zeros(parameters, np.float32)  # Set aside meanwhile, which the commit sees.
         body = messages.decode(messages.Update, tx.blob(blob_id))
+    payload = body.payload
+    if body.confined:
+        if home.guest is None:
+            raise Failure("an update is sealed to a guest key that this process does not have")
+        payload = home.guest.payload_of(body)
     with np.errstate(over="ignore", invalid="ignore"):
-        return uplink.restore(body.step, body.payload, parameters)
+        return uplink.restore(body.step, payload, parameters)
 
 
 def _examine(home: Home, update: Row, newest: Row, parameters: int) -> Sound | None:

@@ -65,6 +65,7 @@ class Grant(NamedTuple):
     snapshot: bytes
     last_sequence: Whole
     charter: Charter | None = None
+    attestation: dict[str, Any] | None = None
 
 
 def check_name(name: str) -> str:

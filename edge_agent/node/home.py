@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tomli_w
 
@@ -20,6 +20,9 @@ from store.database import PATIENCE_SECONDS, Database
 from store.files import write_atomically
 from store.transaction import Transaction
 from transport.identity import Identity
+
+if TYPE_CHECKING:
+    from edge_agent.node.guest import Guest
 
 
 class Home:
@@ -37,6 +40,7 @@ class Home:
         self.random_bytes = random_bytes
         self.durable = durable
         self.orders = OrderBook(self.paths.emcon, clock, durable=durable)
+        self.guest: Guest | None = None  # only in an attested hub's daemon and its workers
         self._patience = patience
         self._settings: tuple[object, Settings] | None = None
 

@@ -20,8 +20,10 @@ TIMEOUT_SECONDS = 60.0
 _RETRY_SECONDS = 30.0
 
 
-def run(command: str, **variables: object) -> str | None:
+def run(home: Home, command: str, **variables: object) -> str | None:
     """Returns what went wrong, if anything. Values go in the environment, never into the text."""
+    if home.guest:
+        return "an attested hub runs no command from its settings, which its host can write"
     named = {f"EDGE_AGENT_{name.upper()}": str(value) for name, value in variables.items()}
     # Output goes to a file, so that a child left in the background cannot keep us waiting.
     with os.fdopen(os.memfd_create("output"), "w+b") as output:
@@ -52,7 +54,7 @@ def announce_emcon(home: Home) -> str | None:
         if (command := emcon_command_owed(home, orders)) is None:
             return None
         _mark(home, "running", command)
-        fault = run(command, emcon=orders.level.mode, level=orders.level.name)
+        fault = run(home, command, emcon=orders.level.mode, level=orders.level.name)
         if fault is None:
             _mark(home, _state(orders), command)
     return fault and f"emcon.command failed: {fault}"

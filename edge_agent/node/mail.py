@@ -51,7 +51,7 @@ def queue(
     sequence: int | None = None,
 ) -> int:
     kind, body = messages.kind_of(message), messages.encode(message)
-    data, sealed_with = sealing.seal(home, peer, kind, body)
+    data, sealed_with = sealing.seal(home, tx, peer, kind, body)
     return outbox.add(
         tx,
         home.clock().wall,
@@ -72,8 +72,10 @@ def ready(home: Home, tx: Transaction, desk: Desk | None, peer: Row) -> list[Row
     sealing.refresh(home, tx, peer)
     if desk:
         desk.prepare(tx, peer)
-    pending = outbox.pending(tx, peer_id=peer.node_id)
-    return [row for row in pending if row.state == outbox.State.WAITING]
+    waiting = (
+        row for row in outbox.pending(tx, peer_id=peer.node_id) if row.state == outbox.State.WAITING
+    )
+    return [row for row in waiting if sealing.may_leave(home, tx, peer, row)]
 
 
 def supersede(home: Home, tx: Transaction, peer: Row, kind: str) -> None:

@@ -35,6 +35,13 @@ class Relayed(NamedTuple):
     fleet_records: Annotated[Whole, Field(ge=1)]
 
 
+class Confined(NamedTuple):
+    """The payload is sealed to the guest key that begins so. `digest` is the plain update's."""
+
+    key: Annotated[bytes, Field(min_length=1, max_length=32)]
+    digest: Annotated[bytes, Field(min_length=SHORT_HASH_BYTES, max_length=SHORT_HASH_BYTES)]
+
+
 class Update(NamedTuple):
     sequence: Whole
     parent: bytes
@@ -47,6 +54,7 @@ class Update(NamedTuple):
     step: Positive
     payload: bytes
     relayed: Relayed | None = None
+    confined: Confined | None = None
 
 
 class Outcome(NamedTuple):
@@ -108,16 +116,24 @@ class Policy(NamedTuple):
     settings: dict[str, dict[str, Any]]
 
 
+class Evidence(NamedTuple):
+    """A hub's guest key and the evidence for it. Both are empty once it stops running attested."""
+
+    serial: Whole
+    key: bytes
+    evidence: bytes
+
+
 class Receipt(NamedTuple):
     """For a courier. On a link, receipts are part of the protocol."""
 
     bundle_ids: list[bytes]
 
 
-Message = Update | Model | Outcomes | Report | Schedule | Policy | Receipt
+Message = Update | Model | Outcomes | Report | Schedule | Policy | Evidence | Receipt
 KINDS: dict[str, type[Message]] = {
     kind.__name__.lower(): kind
-    for kind in (Update, Model, Outcomes, Report, Schedule, Policy, Receipt)
+    for kind in (Update, Model, Outcomes, Report, Schedule, Policy, Evidence, Receipt)
 }
 
 

@@ -19,6 +19,7 @@ class Paths:
         self.emcon = folder / "emcon"
         self.records = folder / "records"
         self.incoming = folder / "incoming"
+        self.collateral = folder / "collateral"
         self.work = folder / "work"
         self.hooks = folder / "hooks"
         self.doorbell = folder / "doorbell"

@@ -5,7 +5,7 @@ from typing import Any
 
 from edge_agent.agent import enrol as agent_enrol
 from edge_agent.errors import BadInput, Refused
-from edge_agent.hub import intake
+from edge_agent.hub import attested, intake
 from edge_agent.node import enrolment, mail
 from edge_agent.node.enrolment import Grant
 from edge_agent.node.home import Home, is_relay
@@ -59,6 +59,8 @@ def join(
 def _require_fit(home: Home, tx: Transaction) -> None:
     """A relay's versions are the top hub's, so it can keep none of its own, nor can its agents."""
     uplink.require_mean(home.settings(tx).aggregation)
+    if attested.is_attested(home, tx):
+        raise Refused(f"{attested.NO_RELAYS} with attestation; {_START_AFRESH}")
     if is_relay(tx):
         return
     if any(mail.member(tx, member.peer_id) for member in tx.all(schema.members)):

@@ -133,6 +133,7 @@ def _tally(member: Row, uncounted: Sequence[Sequence[Any]]) -> dict[str, Any]:
         "updates_counted": member.updates_received - states.total(),
         "updates_buffered": states[intake.BUFFERED],
         "updates_relayed": states[intake.RELAYED],
+        "updates_awaited": states[intake.AWAITED],
         "updates_refused": sum(number for _, number in refusals),
         "refusals": [reason for reason, _ in refusals[-_REFUSALS_SHOWN:]],
     }

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from edge_agent.node import sealing
 from edge_agent.views.outlook import Outlook
 from scheduler.times import iso
 from store import outbox, schema
@@ -13,9 +14,10 @@ def waiting(outlook: Outlook) -> list[dict[str, Any]]:
     ahead: dict[bytes, int] = {}
     listed = []
     for row in outbox.pending(outlook.tx):
-        reasons = _why(outlook, row, ahead.get(row.peer_id)), row.reason
+        withheld = row.state == State.WAITING and sealing.obstacle(outlook.home, outlook.tx, row)
+        reasons = withheld or _why(outlook, row, ahead.get(row.peer_id)), row.reason
         listed.append(_fields(outlook, row, "; ".join(filter(None, reasons))))
-        if row.state == State.WAITING and outlook.orders.level.allows(row.kind):
+        if row.state == State.WAITING and outlook.orders.level.allows(row.kind) and not withheld:
             ahead.setdefault(row.peer_id, row.id)
     return listed
 

@@ -9,6 +9,7 @@ from edge_agent.agent import planner
 from edge_agent.node import hooks, mail, windows
 from edge_agent.node.emcon import clock_doubt
 from edge_agent.privacy import ledger
+from edge_agent.views import attestation
 from edge_agent.views.outlook import Outlook, window_fields
 from edge_agent.views.relay import relay
 from scheduler.passes import Passes
@@ -43,6 +44,7 @@ def status(outlook: Outlook) -> dict[str, Any]:
         "outbox": {"count": len(pending), "bytes": sum(row.bytes for row in pending)},
         "models": {slot.replace("-", "_"): held.get(slot) for slot in Slot},
         "clock": {"in_doubt": clock_doubt(orders) is not None, "doubt": clock_doubt(orders)},
+        "attestation": attestation.attestation(outlook),
         "disk_free_bytes": shutil.disk_usage(home.paths.folder).free,
     }
     if not outlook.is_hub:
@@ -89,6 +91,7 @@ def _warnings(outlook: Outlook, fields: dict[str, Any]) -> Iterator[str]:
             yield f"Window {source}: {warning}."
     if tx.fact("fork") is not None:
         yield "The hub signed one version twice. Tell its engineer; it may have been restored."
+    yield from attestation.warnings(fields["attestation"])
     yield from _hub_warnings(outlook) if outlook.is_hub else _agent_warnings(outlook, fields)
 
 

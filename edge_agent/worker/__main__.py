@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from edge_agent.errors import Failure
 from edge_agent.faults import as_failure
+from edge_agent.node.guest import KEY_BYTES, Guest
 from edge_agent.node.home import Home
 from edge_agent.worker.jobs import Jobs
 from scheduler.units import format_size
@@ -20,7 +21,10 @@ _WATCH_SECONDS = 0.05
 
 
 def main() -> None:
-    folder, job, arguments, memory = json.loads(sys.argv[1])
+    folder, job, arguments, memory, guest = json.loads(sys.argv[1])
+    home = Home(Path(folder))
+    if guest:  # Its key comes through a pipe, since a command line can be read and logged.
+        home.guest = Guest(os.read(0, KEY_BYTES), guest["recipe"] and Path(guest["recipe"]))
     # Importing torch makes a million lasting objects, which the collector would walk many times.
     gc.set_threshold(100_000)
     # Whatever a recipe prints goes to the error stream, and cannot spoil the answer.
@@ -43,7 +47,7 @@ def main() -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        answer(result=getattr(Jobs(Home(Path(folder))), job)(**arguments))
+        answer(result=getattr(Jobs(home), job)(**arguments))
     except Exception as error:
         if (failure := as_failure(error)) is None:
             traceback.print_exc()

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from edge_agent.agent import deployment, planner
-from edge_agent.hub import aggregation, holdout, publishing
+from edge_agent.errors import Failure
+from edge_agent.hub import aggregation, attested, holdout, publishing
 from edge_agent.hub.holdout import HeldOut
 from edge_agent.learning import Learner
 from edge_agent.node.home import Home, is_hub, is_relay, require_top
@@ -29,9 +30,12 @@ def settle(home: Home, make_learner: Callable[[], Learner]) -> None:
     """Act on what has arrived: a hub closes a round that is due, and an agent tries its model."""
     with home.read() as tx:
         hub, relay = is_hub(tx), is_relay(tx)
+        ordered = attested.is_round_ordered(tx)
         untried = not hub and deployment.awaits_trial(home, tx)
     if relay:
         uplink.pass_up(home, HeldOut.of(home, make_learner), forced=False)
+    elif ordered:
+        attested.obey(home, lambda: aggregate(home, make_learner, forced=True))
     elif hub:
         aggregate(home, make_learner, forced=False)
     elif untried:
@@ -43,6 +47,8 @@ def settle(home: Home, make_learner: Callable[[], Learner]) -> None:
 def aggregate(home: Home, make_learner: Callable[[], Learner], *, forced: bool) -> int | None:
     with home.write() as tx:
         require_top(tx)
+        if attested.lacks_key(home, tx):
+            raise Failure("only the daemon of an attested hub, and its workers, can read updates")
         if publishing.is_behind_its_agents(tx):
             publishing.republish(home, tx, models.newest(tx).number, "renumbered after a restore")
     number = aggregation.close_round(home, HeldOut.of(home, make_learner), forced=forced)

@@ -1,13 +1,13 @@
 """The jobs that a worker process can be asked for, by name. Arguments and results are JSON."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edge_agent.errors import Refused
-from edge_agent.hub import alerts, rounds
+from edge_agent.hub import alerts, attested, rounds
 from edge_agent.hub.holdout import HeldOut
 from edge_agent.node.home import Home, is_hub, is_relay, require_hub
 from edge_agent.node.locks import locked
@@ -45,6 +45,9 @@ class Jobs:
 
     def after_courier(self) -> str:
         """What a daemon would do with the bundles just taken in, short of training."""
+        with self._home.read() as tx:
+            if attested.lacks_key(self._home, tx):
+                return "Only the daemon can read them. `hub aggregate` has it close the round now."
         with self._alone():
             due.settle(self._home, self._learner)
         with self._home.read() as tx:
@@ -60,10 +63,14 @@ class Jobs:
     def aggregate(self) -> int | None:
         with self._home.read() as tx:
             require_hub(tx)
-        with self._alone():
+            by_daemon = attested.lacks_key(self._home, tx)
+        with nullcontext() if by_daemon else self._alone():
             with self._home.read() as tx:
                 earlier = tx.find(schema.alerts, kind=alerts.Kind.WITHHELD)
-            number = due.aggregate(self._home, self._learner, forced=True)
+            if by_daemon:
+                number = attested.order_round(self._home)
+            else:
+                number = due.aggregate(self._home, self._learner, forced=True)
         if number is None:
             with self._home.read() as tx:
                 if (withheld := tx.find(schema.alerts, kind=alerts.Kind.WITHHELD)) != earlier:

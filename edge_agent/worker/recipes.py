@@ -7,7 +7,7 @@ from typing import Any
 from edge_agent.agent import data
 from edge_agent.agent import enrol as agent_enrol
 from edge_agent.codec.layout import Layout
-from edge_agent.errors import BadInput
+from edge_agent.errors import BadInput, Refused
 from edge_agent.hub import effects
 from edge_agent.hub import enrol as hub_enrol
 from edge_agent.hub.holdout import HeldOut
@@ -32,7 +32,13 @@ def learner_of(home: Home) -> RecipeLearner:
     with home.read() as tx:
         require_fleet(tx)
         stored, layout, frozen = tx.fact("recipe"), versions.layout_of(tx), versions.frozen_of(tx)
-    return RecipeLearner(Recipe(stored), layout, frozen, Randomness(home.random_bytes(32)))
+    if home.guest is None:
+        recipe = Recipe(stored)
+    elif home.guest.recipe:
+        recipe = Recipe.from_file(home.guest.recipe)
+    else:
+        raise Refused("an attested hub runs only the recipe that `run --recipe` names")
+    return RecipeLearner(recipe, layout, frozen, Randomness(home.random_bytes(32)))
 
 
 def found(

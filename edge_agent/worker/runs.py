@@ -219,7 +219,7 @@ def _restart_if_wanted(home: Home, tx: Transaction) -> None:
 def _is_vetoed(home: Home, planned: bool) -> bool:
     with home.read() as tx:
         command, earlier = home.settings(tx).resources.veto_command, tx.fact("veto")
-    reason = hooks.run(command) if command else None
+    reason = hooks.run(home, command) if command else None
     if reason or earlier:
         with home.write() as tx:
             tx.set_fact("veto", reason and [home.clock(), reason])
