@@ -103,3 +103,14 @@ def test_an_update_outlives_the_guest_and_never_touches_its_disk(tmp_path):
     assert hub.identity.public.exchange_key in keys
     assert first_key != second_key
     assert not keys & {first_key, second_key}
+
+
+def test_a_node_that_demands_nothing_loads_no_attestation_code(bench):
+    agent = bench.agent()
+    queue(agent)
+    for home in (bench.hub, agent):
+        loaded = command(home, "status", PYTHONPROFILEIMPORTTIME="1")
+        assert "edge_agent.node.demand" in loaded
+        assert "edge_agent.attestation" not in loaded
+    daemon = "import sys, edge_agent.daemon; sys.exit('edge_agent.attestation' in sys.modules)"
+    subprocess.run([sys.executable, "-c", daemon], check=True)

@@ -73,3 +73,12 @@ def test_the_fleet_goes_on_where_it_stopped(released, rotations):
         assert weights(agent).tobytes() == weights(released.hub).tobytes()
     assert [update.state for update in rows(released.hub, "updates")] == ["counted"] * 7
     assert rows(released.hub, "versions")[-1].score > 0.9
+
+
+def test_an_update_queued_by_a_release_does_not_leave_once_attestation_is_demanded(released, cli):
+    truck = released.home("truck")
+    cli(truck, "config", "set", "attestation.measurements", "5a" * 48)
+    for _ in range(2):
+        assert "update" not in released.carry(truck, released.hub).kinds
+        assert "an earlier release sealed it" in cli(truck, "outbox", "list", "--json")[0]["reason"]
+        keys.rotate(truck)
