@@ -15,7 +15,7 @@ from torch.nn import functional
 from edge_agent.training.clipping import links
 from edge_agent.training.clipping.gradients import Gradients
 from edge_agent.training.clipping.links import Layer, Link
-from edge_agent.training.clipping.patches import Window, pair
+from edge_agent.training.clipping.patches import Window
 from edge_agent.training.clipping.tracing import Call, Trace, Untraceable
 
 _RISING: dict[Callable[..., Any], Link] = {
@@ -24,6 +24,13 @@ _RISING: dict[Callable[..., Any], Link] = {
     **dict.fromkeys([functional.relu, torch.relu, Tensor.relu, Tensor.relu_], links.relu),
 }
 _RESHAPES = {torch.flatten, torch.reshape, Tensor.flatten, Tensor.reshape, Tensor.view}
+# Each with the number of dimensions that it slides along.
+_CONVOLUTIONS: dict[object, int] = {functional.conv1d: 1, functional.conv2d: 2}
+_MAX_POOLS: dict[object, int] = {functional.max_pool1d: 1, functional.max_pool2d: 2}
+_MEAN_POOLS: dict[object, int] = {
+    functional.adaptive_avg_pool1d: 1,
+    functional.adaptive_avg_pool2d: 2,
+}
 _MANY_CHANNELS = 64
 _PLAIN_LOSS = {"weight": None, "label_smoothing": 0.0, "ignore_index": links.IGNORED_LABEL}
 
@@ -58,9 +65,7 @@ class Chain:
         found: list[Link | Layer] = []
         for call, before, after in zip(calls, shapes, shapes[1:], strict=False):
             # Pooling gives the same before a rising function, and leaves it fewer values.
-            swaps = (
-                call.function is functional.max_pool2d and found and found[-1] in _RISING.values()
-            )
+            swaps = call.function in _MAX_POOLS and found and found[-1] in _RISING.values()
             at = len(found) - bool(swaps)
             found[at:at] = _links_of(call, before, after)
         return cls(found, _positions(found, model))
@@ -104,10 +109,13 @@ def _links_of(call: Call, before: torch.Size, after: torch.Size) -> Sequence[Lin
         return [links.Dropout(call.kwargs["p"])] if call.kwargs["training"] else []
     if call.function is functional.linear and len(before) == len(after) == 1:
         return [_linear(*options, **call.kwargs)]
-    if call.function is functional.conv2d and len(before) == 3:
+    dims = len(before) - 1
+    if _CONVOLUTIONS.get(call.function) == dims:
         return [_convolution(*options, **call.kwargs)]
-    if call.function is functional.max_pool2d and len(before) == 3:
-        return _max_pool(*options, **call.kwargs)
+    if _MAX_POOLS.get(call.function) == dims:
+        return _max_pool(dims, *options, **call.kwargs)
+    if _MEAN_POOLS.get(call.function) == dims and after[1:].numel() == 1:
+        return [links.global_mean]
     raise Untraceable(f"no link does the work of {call.function}")
 
 
@@ -125,20 +133,29 @@ def _convolution(
 ) -> Layer:
     if groups != 1 or isinstance(padding, str):
         raise Untraceable("the convolution has groups, or padding by name")
-    if weight.shape[1] >= _MANY_CHANNELS and pair(stride) == (1, 1):
+    window = Window.of(weight.dim() - 2, weight.shape[2:], stride, padding, dilation)
+    if weight.shape[1] >= _MANY_CHANNELS and window.stride == (1, 1):
         raise Untraceable("oneDNN is faster for this convolution than its patches are")
-    return Layer(weight, bias, Window(*map(pair, (weight.shape[2:], stride, padding, dilation))))
+    return Layer(weight, bias, window)
 
 
 def _max_pool(
-    kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, **flags: bool
+    dims: int,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    **flags: bool,
 ) -> list[Link]:
-    rows, columns = pair(stride or kernel_size)
-    geometry = list(map(pair, (kernel_size, padding, dilation)))
-    if geometry != [(2, 2), (0, 0), (1, 1)] or max(rows, columns) > 2 or any(flags.values()):
-        raise Untraceable("the pooling is not of plain 2×2 squares")
-    # Along the rows first, so that among equal values the same one wins as in torch.
-    return [links.LargerOfTwo(3, columns), links.LargerOfTwo(2, rows)]
+    window = Window.of(dims, kernel_size, stride or kernel_size, padding, dilation)
+    if (
+        window != Window.of(dims, 2, window.stride, 0, 1)
+        or max(window.stride) > 2
+        or any(flags.values())
+    ):
+        raise Untraceable("the pooling is not of plain pairs or squares of four")
+    # Within each row first, so that among equal values the same one wins as in torch.
+    return [links.LargerOfTwo(dims + 2 + back, window.stride[back]) for back in (-1, -2)[:dims]]
 
 
 def _positions(found: Sequence[Link | Layer], model: nn.Module) -> dict[int, int]:

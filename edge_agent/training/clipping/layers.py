@@ -50,15 +50,15 @@ def convolution(
     kernels = tape.stand_in(weight)
     if dims == 1:
         images, kernels = images.unsqueeze(2), kernels.unsqueeze(2)
-    size, gaps = _pair(kernels.shape[2:], 2, 1), _pair(dilation, dims, 1)
+    size, gaps = pair(kernels.shape[2:], 2, 1), pair(dilation, dims, 1)
     if padding == "same":
         rows, columns = (gap * (width - 1) for gap, width in zip(gaps, size, strict=True))
         pads = rows // 2, columns // 2
         if rows % 2 or columns % 2:  # torch puts the odd one at the end
             images = functional.pad(images, (0, columns % 2, 0, rows % 2))
     else:
-        pads = (0, 0) if isinstance(padding, str) else _pair(padding, dims, 0)
-    window = Window(size, _pair(stride, dims, 1), pads, gaps)
+        pads = (0, 0) if isinstance(padding, str) else pair(padding, dims, 0)
+    window = Window(size, pair(stride, dims, 1), pads, gaps)
     images, kernels, offsets = (
         _channels_last(images),
         _channels_last(kernels),
@@ -211,12 +211,6 @@ def _outer(backprops: Tensor, inputs: Tensor, records: int, shape: torch.Size) -
 def _channels_last(images: Tensor) -> Tensor:
     # Unlike `contiguous`, this marks a tensor of one channel as channels-last too.
     return images.to(memory_format=torch.channels_last)
-
-
-def _pair(sizes: Sizes, dims: int, for_rows: int) -> tuple[int, int]:
-    """A setting of a 1-d or 2-d convolution, as that of a 2-d one."""
-    rows, columns = pair(sizes)
-    return (for_rows if dims == 1 else rows), columns
 
 
 def _is_vector(tensor: Tensor | None) -> bool:

@@ -29,7 +29,7 @@ _aten: Any = torch.ops.aten
 
 @dataclass(frozen=True)
 class Layer:
-    """A linear layer or, with a window, a 2-d convolution: the links that have parameters."""
+    """A linear layer or, with a window, a convolution: the links that have parameters."""
 
     weight: Tensor
     bias: Tensor | None
@@ -39,16 +39,22 @@ class Layer:
         """Also gives what the weight multiplied, which its gradient is made from."""
         if (window := self.window) is None:
             return affine(inputs, self.weight, self.bias), inputs, lambda g: g.mm(self.weight)
-        patches, shape = window.cut(inputs), inputs.shape
+        images = inputs if inputs.dim() == 4 else inputs.unsqueeze(2)  # a signal is one row
+        patches, shape = window.cut(images), images.shape
         matrix = self.weight.movedim(1, -1).flatten(1)
+
+        def back(backprops: Tensor) -> Tensor:
+            folded = window.fold(backprops.movedim(1, -1) @ matrix, shape)
+            return folded if self.weight.dim() == 4 else folded.squeeze(2)
+
         output = functional.linear(patches, matrix, self.bias).movedim(-1, 1)
-        return output, patches, lambda g: window.fold(g.movedim(1, -1) @ matrix, shape)
+        return output if inputs.dim() == 4 else output.squeeze(2), patches, back
 
     def gradients(self, backprops: Tensor, inputs: Tensor) -> tuple[Gradients, Gradients]:
         """Those of the weight and of the bias."""
         if self.window is None:
             return Product(backprops, inputs), Whole(backprops)
-        backprops = backprops.movedim(1, -1).flatten(1, 2)
+        backprops = backprops.movedim(1, -1).flatten(1, -2)
         outer = Outer(backprops, inputs.flatten(1, 2), self.weight.shape)
         return combine([outer]), Whole(backprops.sum(1))
 
@@ -68,7 +74,8 @@ def quick_tanh(values: Tensor) -> Tensor:
 
 
 def tanh(values: Tensor) -> tuple[Tensor, Back]:
-    output = quick_tanh(values) if values.numel() >= _MANY_VALUES else values.tanh()
+    many = values.is_cpu and values.numel() >= _MANY_VALUES
+    output = quick_tanh(values) if many else values.tanh()
     return output, lambda g: _aten.tanh_backward.grad_input(g, output, grad_input=g)
 
 
@@ -80,6 +87,13 @@ def sigmoid(values: Tensor) -> tuple[Tensor, Back]:
 def relu(values: Tensor) -> tuple[Tensor, Back]:
     output = values.relu()
     return output, lambda g: _aten.threshold_backward.grad_input(g, output, 0, grad_input=g)
+
+
+def global_mean(values: Tensor) -> tuple[Tensor, Back]:
+    """Of each channel."""
+    output = values.mean(tuple(range(2, values.dim())), keepdim=True)
+    count = values.shape[2:].numel()
+    return output, lambda g: torch.empty_like(values).copy_(g / count)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,16 @@ class Window:
     padding: tuple[int, int]
     dilation: tuple[int, int]
 
+    @classmethod
+    def of(cls, dims: int, size: Any, stride: Any, padding: Any, dilation: Any) -> "Window":
+        """From the settings of a 1-d or 2-d layer."""
+        return cls(
+            pair(size, dims, 1),
+            pair(stride, dims, 1),
+            pair(padding, dims, 0),
+            pair(dilation, dims, 1),
+        )
+
     def is_narrow(self, channels: int) -> bool:
         return self.size[1] * channels < _SHORT_RUN
 
@@ -110,8 +120,10 @@ class _Patches(torch.autograd.Function):
         return ctx.window.fold(backprops, ctx.shape), None
 
 
-def pair(sizes: int | Sequence[int]) -> tuple[int, int]:
-    return (sizes, sizes) if isinstance(sizes, int) else (sizes[0], sizes[-1])
+def pair(sizes: int | Sequence[int], dims: int, for_rows: int) -> tuple[int, int]:
+    """A setting of a 1-d or 2-d window, as that of a 2-d one."""
+    given = [sizes] if isinstance(sizes, int) else sizes
+    return (for_rows if dims == 1 else given[0]), given[-1]
 
 
 def _copy_runs(values: Tensor) -> Tensor:

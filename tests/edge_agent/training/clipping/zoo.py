@@ -180,6 +180,20 @@ CHAINS = {
     "chain, pool, overlapping": pooled(2, 1, activation=nn.Sigmoid),
     "chain, pool, uneven": pooled((2, 2), (1, 2), activation=nn.Identity),
     "chain, pool, one square": pooled(2, shape=(2, 4, 4)),
+    "chain, signal": Case(
+        lambda: headed(
+            nn.Conv1d(4, 8, 5, padding=2),
+            nn.ReLU(),
+            nn.MaxPool1d(2),
+            nn.Conv1d(8, 3, 3, 2, 1),
+            nn.MaxPool1d(2, 1),
+            nn.Conv1d(3, 4, 2, dilation=2),
+            nn.Tanh(),
+            nn.AdaptiveAvgPool1d(1),
+        ),
+        (4, 27),
+    ),
+    "chain, global mean": after_conv(lambda: nn.AdaptiveAvgPool2d((1, 1))),
     "chain, strided": two_convolutions(4, stride=2),
     "chain, gaps": two_convolutions(2, stride=3, padding=1),
     "chain, dilated": two_convolutions((3, 2), padding=(2, 1), dilation=(1, 2)),
@@ -257,7 +271,6 @@ ONE_PASS = CHAINS | {
     "strided, 1×1": after_conv(lambda: nn.Conv2d(4, 3, 1, stride=2)),
     "strided, 1d": Case(lambda: headed(nn.Conv1d(4, 9, 3), nn.Conv1d(9, 2, 5, 3, 2)), (4, 15)),
     "tanh, wide": Case(lambda: headed(nn.Conv2d(2, 8, 3), nn.Tanh()), (2, 9, 9)),
-    "global pool": after_conv(lambda: nn.AdaptiveAvgPool2d((1, 1))),
     "global pool 1d": Case(lambda: headed(nn.Conv1d(4, 6, 3), nn.AdaptiveAvgPool1d(1)), (4, 11)),
     "means": square(
         lambda m, x: m.a(x).mean(1) + torch.mean(m.b(x), (-2, 2), True)[:, 0] * m.a.weight.mean(0),
