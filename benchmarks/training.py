@@ -237,7 +237,8 @@ def main() -> None:
         if [name] == standard[-1:]:
             means = {r: statistics.geometric_mean(rows[n][r] for n in standard) for r in RATIOS}
             cells = (f"**{mean:.2f}**" for mean in means.values())
-            print_row(f"**Geometric mean of those {len(standard)}**", *[""] * 5, *cells)
+            if len(standard) > 1:
+                print_row(f"**Geometric mean of those {len(standard)}**", *[""] * 5, *cells)
     if options.json:
         method = {key: getattr(options, key) for key in ("threads", "records", "cpu_time")}
         options.json.write_text(json.dumps(method | {"models": rows, "mean": means}, indent=2))
