@@ -34,6 +34,8 @@ def main() -> None:
             f"ε {found['epsilon']:.2f}, {found['updates']} updates, {found['bits_up']:.2f} + "
             f"{found['bits_down']:.2f} bits a parameter a round on the air"
         )
+        if shares := found["bits_up_in_key_shares"]:
+            print(f"  key shares are {shares:.2f} of the bits up")
         print("  every fourth day:", *(f"{each:.1%}" for each in found["by_day"]), flush=True)
         for message in found["messages"]:
             print("  alert:", message)

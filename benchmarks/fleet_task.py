@@ -17,6 +17,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from edge_agent.node import messages
+from edge_agent.secure import protocol
 from edge_agent.settings import validated
 from edge_agent.simulator.fleet import Fleet, fleet_of
 from edge_agent.simulator.scenario import Scenario
@@ -53,8 +55,9 @@ def read_settings(file: Path | None, changes: Iterable[str] = ()) -> dict:
 
 
 def run_all(campaigns: Iterable[Campaign]) -> Iterator[dict]:
-    """One campaign on each core, in order."""
-    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
+    """One campaign on each core, in order. Each has a new process, since some meddle."""
+    cores = len(os.sched_getaffinity(0))
+    with multiprocessing.get_context("spawn").Pool(cores, maxtasksperchild=1) as pool:
         yield from pool.imap(run, campaigns)
 
 
@@ -68,6 +71,7 @@ def run(campaign: Campaign) -> dict:
             _score_every_fourth_day(fleet)
             if campaign.meddle:
                 campaign.meddle(fleet)
+            shares = _count_key_shares()
             report = fleet.run()
             with fleet.hub.home.read() as tx:
                 alerts = tx.all(schema.alerts)
@@ -76,11 +80,13 @@ def run(campaign: Campaign) -> dict:
     return {
         "name": campaign.name,
         "seed": campaign.seed,
+        "parameters": report["parameters"],
         "accuracy": days[-1]["accuracy"],
         "by_day": [day["accuracy"] for day in days if "accuracy" in day],
         "epsilon": total["epsilon_spent"],
         "updates": total["updates_counted"],
         "bits_up": total["bytes_up"] * bits,
+        "bits_up_in_key_shares": sum(shares) * bits,
         "bits_down": total["bytes_down"] * bits,
         "refused": [agent["updates_refused"] for agent in report["agents"]],
         "alerts": dict(Counter(alert.kind for alert in alerts)),
@@ -132,6 +138,24 @@ def _skip_trials(learner) -> None:
     """An agent's trial of each model takes a third of the time, and nothing here depends on it."""
     score = learner.score
     learner.score = lambda values, stocks, most: score(values, [], most)
+
+
+def _count_key_shares() -> list[int]:
+    """Fills with the bytes of each upload's envelopes and hashes, and of each release."""
+    sizes, mask, release = [], protocol.mask, protocol.release
+
+    def counted_mask(*arguments):
+        payload, masking = mask(*arguments)
+        sizes.append(len(messages.encode(masking)))
+        return payload, masking
+
+    def counted_release(*arguments):
+        released = release(*arguments)
+        sizes.extend(map(len, released))
+        return released
+
+    protocol.mask, protocol.release = counted_mask, counted_release
+    return sizes
 
 
 def _score_every_fourth_day(fleet: Fleet) -> None:

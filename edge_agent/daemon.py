@@ -18,7 +18,7 @@ from edge_agent.hub.enrol import USUAL_LISTEN
 from edge_agent.launch import Worker
 from edge_agent.node import hooks
 from edge_agent.node.gate import LOOKUP_SECONDS
-from edge_agent.node.home import Home, is_hub, is_relay
+from edge_agent.node.home import Home, is_hub, is_relay, is_secure
 from edge_agent.node.locks import locked
 from edge_agent.node.node import Node
 from edge_agent.roles import role_of
@@ -171,11 +171,11 @@ class Daemon:
                 if [entry.message for entry in tx.latest(schema.audit, 1)] != [fault]:
                     self._home.log(tx, "hook", fault)
 
-    def _who(self) -> tuple[bytes, bool]:
-        """What a node is built around: its id, and whether its hub has become a relay."""
+    def _who(self) -> tuple[bytes, bool, bool]:
+        """What a node is built around: its id, and what decides its role."""
         self._home.reload_keys()
         with self._home.read() as tx:
-            return self._home.identity.public.node_id, is_relay(tx)
+            return self._home.identity.public.node_id, is_relay(tx), is_secure(tx)
 
     def _start_node(self) -> None:
         self._started_as = self._who()

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 FLEET_SECTIONS = ("privacy", "training", "codec")
 HUB_SECTIONS = ("aggregation", "push")
+SMALLEST_COHORT = 4  # With fewer, the threshold leaves no room for a dropout.
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -107,7 +108,13 @@ class Aggregation(Section):
     max_wait: Duration = 12 * HOUR
     momentum: Share = 0.6
     look_ahead: Annotated[float, Field(ge=0, le=4)] = 1.0
-    secure: Literal[False] = False
+    secure: bool = False
+    smallest_cohort: Annotated[int, Field(ge=SMALLEST_COHORT, le=16)] = SMALLEST_COHORT
+
+    @property
+    def secrecy(self) -> int | None:
+        """The smallest cohort, where rounds are secure."""
+        return self.smallest_cohort if self.secure else None
 
     @property
     def fewest_agents(self) -> int:
@@ -120,6 +127,17 @@ class Aggregation(Section):
     def requirement(self) -> str:
         bad = f"{self.tolerate} bad one{'s' * (self.tolerate != 1)}"
         return f"{self.rule} needs {self.fewest_agents} agents in a round to tolerate {bad}"
+
+    @model_validator(mode="after")
+    def _needs_only_sums(self) -> "Aggregation":
+        asked = {"rule": (self.rule, "mean"), "weights": (self.weights, "records", "equal")}
+        for key, (value, *possible) in asked.items():
+            if self.secure and value not in possible:
+                raise ValueError(
+                    f"{key} = {value!r} needs to see each update, and a secure hub sees only their "
+                    f"sum; use {' or '.join(map(repr, possible))}"
+                )
+        return self
 
     @model_validator(mode="after")
     def _buffer_suits_rule(self) -> "Aggregation":

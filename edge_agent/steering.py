@@ -8,7 +8,7 @@ from edge_agent.agent import updates
 from edge_agent.errors import BadInput, Refused
 from edge_agent.hub import attested
 from edge_agent.node import demand
-from edge_agent.node.home import Home, is_hub, is_relay, require_agent
+from edge_agent.node.home import Home, is_hub, is_relay, require_agent, require_same_secrecy
 from edge_agent.relay import sums, uplink
 from edge_agent.settings import HUB_SECTIONS, Settings, flatten, normalised, resolve
 from edge_agent.tiers import Tier
@@ -60,6 +60,7 @@ def change_setting(home: Home, key: str, text: str | None) -> str:
         *likelier, last = (_with(own, key, value) for value in _readings(text))
         changed = next((each for each in likelier if _is_valid(each)), last)
         wanted = resolve(changed, None, "cannot set that")
+        require_same_secrecy(tx, wanted, "cannot set that")
         if is_relay(tx):
             uplink.require_mean(wanted.aggregation)
         if policy is not None and text is not None:

@@ -55,6 +55,7 @@ def add(
         if oldest := tx.find(schema.outbox, id=added - KEPT_HISTORY, state=ended):
             tx.delete(schema.outbox, id=oldest.id)
             tx.drop_blob(oldest.body_id)
+            tx.drop_blob(oldest.plain_id)
     return added
 
 
@@ -75,6 +76,12 @@ def settle(tx: Transaction, at: float, row: Row, state: State, reason: str) -> N
 
 
 def drop_body(tx: Transaction, row: Row) -> None:
-    if row.body_id is not None:
-        tx.update(schema.outbox, {"id": row.id}, body_id=None)
+    if row.body_id is not None or row.plain_id is not None:
+        tx.update(schema.outbox, {"id": row.id}, body_id=None, plain_id=None)
         tx.drop_blob(row.body_id)
+        tx.drop_blob(row.plain_id)
+
+
+def is_unmasked(row: Row) -> bool:
+    """Such an update has no bundle yet, so there is nothing that could be sent."""
+    return row.plain_id is not None and row.sequence is None

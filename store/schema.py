@@ -22,7 +22,7 @@ from sqlalchemy import (
     TypeDecorator,
 )
 
-REVISION = "0004"
+REVISION = "0005"
 
 metadata = MetaData()
 
@@ -115,6 +115,8 @@ outbox = Table(
     # What it takes to seal it again after a change of keys, and the keys that sealed it.
     _blob("body_id"),
     Column("sealing", Structure),
+    # In a secure fleet, an update without its masks. It has no sequence until it is masked.
+    _blob("plain_id"),
     Index("outbox_by_state", "state", "peer_id"),
     sqlite_autoincrement=True,
 )
@@ -241,6 +243,7 @@ members = Table(
     Column("speaks_for", Integer),
     Column("agents", Integer),
     Column("evidence_serial", Integer),
+    Column("voucher", LargeBinary),
 )
 
 updates = Table(
@@ -283,6 +286,39 @@ sums = Table(
     _blob("blob_id"),
     Column("sequence", Integer),
     sqlite_autoincrement=True,
+)
+
+cohorts = Table(
+    "cohorts",
+    metadata,
+    _serial(),
+    Column("digest", LargeBinary, nullable=False, unique=True),
+    _required("descriptor", LargeBinary),
+    Column("phase", Text, nullable=False, index=True),
+    _required("began", Structure),  # this phase
+    _required("tried", Integer, 0),  # how many members' shares were not enough
+    _required("note", Text, ""),
+)
+
+seats = Table(
+    "seats",
+    metadata,
+    Column("cohort_id", ForeignKey("cohorts.id"), primary_key=True),
+    Column("place", Integer, primary_key=True),
+    Column("peer_id", ForeignKey("peers.node_id"), nullable=False, index=True),
+    Column("told", Structure),  # when it was told of this phase, and for how long that holds
+    Column("update_id", ForeignKey("updates.id")),
+    Column("masking", Structure),
+    Column("shares", Structure),
+)
+
+# What a member has done in each secure round. It is kept for ever, or a round could be replayed.
+descriptors = Table(
+    "descriptors",
+    metadata,
+    Column("digest", LargeBinary, primary_key=True),
+    _required("masked", Boolean, False),
+    Column("uploaders", Structure),
 )
 
 alerts = Table(

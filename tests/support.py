@@ -77,7 +77,9 @@ class Bench:
 
     def _found(self, home, settings):
         settings = {"link": {"listen": "127.0.0.1:0"}} | settings
-        recipes.found(home, self.recipe, settings, self._holdout)
+        secure = settings.get("aggregation", {}).get("secure")
+        self.authority = self.folder / "authority.key" if secure else None
+        recipes.found(home, self.recipe, settings, self._holdout, authority=self.authority)
 
     def home(self, name):
         return Home(self.folder / name, self.clock, durable=False)
@@ -100,7 +102,7 @@ class Bench:
     def enrol(self, home, hub=None, speaks_for=None):
         name = home.paths.folder.name
         request = self.folder / f"{name}.request"
-        hub_enrol.enrol(hub or self.hub, [request], self.folder, speaks_for=speaks_for)
+        hub_enrol.enrol(hub or self.hub, [request], self.folder, self.authority, speaks_for)
         recipes.join(home, self.folder / f"{name}.grant", self.recipe)
 
     def add(self, home, x, y, tier=Tier.UNCLASSIFIED):

@@ -23,7 +23,7 @@ MAX_BUNDLE_BYTES = 1 << 30
 
 _SUITE_ID = 1  # Ed25519 over SHA-256, inside this:
 SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
-_HPKE_BYTES = 32 + 16  # the encapsulated key and the tag
+HPKE_BYTES = 32 + 16  # the encapsulated key and the tag
 _MAX_KIND_BYTES = 255
 
 
@@ -33,7 +33,7 @@ class UndecryptableError(TransportError):
 
 def overhead(kind: str) -> int:
     """How much longer a bundle is than its body."""
-    return HEADER_BYTES + _HPKE_BYTES + SIGNATURE_BYTES + 1 + len(kind.encode())
+    return HEADER_BYTES + HPKE_BYTES + SIGNATURE_BYTES + 1 + len(kind.encode())
 
 
 def seal(sender: Identity, recipient: PublicIdentity, kind: str, body: bytes) -> bytes:

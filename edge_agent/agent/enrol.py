@@ -73,6 +73,7 @@ def take_grant(
     known = tx.fact("hub_id") == hub_id and tx.get(schema.peers, node_id=hub_id)
     if known and signer.first == (held_signer := downlink.signer(tx, known)).first:
         signer = held_signer if signer.begins(held_signer) else signer
+        _require_same_secrecy(tx, authority, grant)
     else:
         _leave_fleet(home, tx, "this agent joined another hub")
         _forget_models(tx)
@@ -82,6 +83,7 @@ def take_grant(
     charter = grant.charter and grant.charter._replace(signer=signer.to_bytes())
     address = address or tx.fact("hub_address") or grant.address
     facts = {"hub_id": hub.node_id, "hub_address": address, "charter": charter}
+    facts["secure"] = grant.secrecy and grant.secrecy.smallest_cohort
     facts |= {"name": grant.name, "recipe": recipe, "announced": None}
     for key, value in facts.items():
         tx.set_fact(key, value)
@@ -108,6 +110,7 @@ def take_grant(
         "top_fingerprint": signer.current.fingerprint,
         "enrolment_fingerprint": authority.fingerprint,
         "measurements": list(demanded[-1].measurements) if demanded else [],
+        "smallest_cohort": facts["secure"],
         "hub_address": address,
         "version": grant.manifest.number,
     }
@@ -121,6 +124,13 @@ def is_copy(tx: Transaction, grant: Grant) -> bool:
 def drop_waiting(home: Home, tx: Transaction, reason: str, **where: Any) -> None:
     for row in outbox.pending(tx, **where):
         updates.abandon(home, tx, row, outbox.State.DROPPED, reason)
+
+
+def _require_same_secrecy(tx: Transaction, authority: PublicIdentity, grant: Grant) -> None:
+    """A hub's secrecy never changes, so such a grant was made by someone who wants it undone."""
+    pinned, granted = tx.fact("secure"), grant.secrecy and grant.secrecy.smallest_cohort
+    if granted != pinned or (pinned and authority.to_bytes() != tx.fact("authority")):
+        raise Refused("this grant would change the secure mode or enrolment key of the same hub")
 
 
 def _know_hub(home: Home, tx: Transaction, granted: Lineage) -> Row:
@@ -159,7 +169,7 @@ def _leave_fleet(home: Home, tx: Transaction, reason: str) -> None:
 def _forget_models(tx: Transaction) -> None:
     models.forget_all(tx)
     updates.clear_residual(tx)
-    for fact in ("delta_start", "deploy_held", "fork", "halted_at", "policy_serial"):
+    for fact in ("delta_start", "deploy_held", "fork", "halted_at", "policy_serial", "invitation"):
         tx.set_fact(fact, None)
     tx.set_fact("demand", None)
     tx.set_fact("hub_evidence", None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from edge_agent.node import windows
-from edge_agent.node.home import Home
+from edge_agent.node.home import Home, is_secure
 from edge_agent.privacy import ledger
 from scheduler.clock import EARLIEST_PLAUSIBLE, Instant
 from scheduler.emcon import Orders
@@ -80,6 +80,7 @@ def _obstacle(home: Home, tx: Transaction) -> str | None:
         if any(ledger.runs_left(block, privacy) for block in reversed(tx.all(schema.blocks))):
             return "waits for a new model or new data"
         return "waits for new data" + (": no budget is left" if tx.find(schema.runs) else "")
-    if len(outbox.pending(tx, kind="update")) >= MOST_WAITING_UPDATES:
+    # A secure round takes one update from each member, so a second would only grow stale.
+    if len(outbox.pending(tx, kind="update")) >= (1 if is_secure(tx) else MOST_WAITING_UPDATES):
         return "waits for an update to leave the outbox"
     return None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edge_agent.codec.uplink import Floats
-from edge_agent.node import guest, mail
+from edge_agent.node import guest, mail, messages, sealing
 from edge_agent.node.home import Home
 from edge_agent.node.messages import Outcome, Update
 from edge_agent.privacy import ledger
@@ -14,6 +14,7 @@ from scheduler.units import DAY
 from store import models, outbox, schema
 from store.outbox import State
 from store.transaction import Row, Transaction
+from transport.bundle import BUNDLE_ID_BYTES
 
 NO_RUN = 0  # A relay trains nothing, so no block is charged for its sums.
 _OUTCOME_PATIENCE = 7 * DAY
@@ -22,12 +23,57 @@ _UNANSWERED = "its receipt came back, but no outcome has followed"
 
 def queue(home: Home, tx: Transaction, run_id: int, update: Update) -> int:
     """Number the update, chain it to the one before, and put it in the outbox."""
+    update, hub = _numbered(tx, update), tx.get(schema.peers, node_id=tx.fact("hub_id"))
+    details = _details(run_id, update)
+    return mail.queue(home, tx, hub, update, details, update.base_version, update.sequence)
+
+
+def queue_unmasked(home: Home, tx: Transaction, run_id: int, update: Update, size: int) -> int:
+    """Its payload is floats. It gets a number and a bundle, of about `size` bytes, when masked."""
+    placeholder, details = home.random_bytes(BUNDLE_ID_BYTES), _details(run_id, update)
+    entry = home.clock().wall, tx.fact("hub_id"), "update", placeholder, b"", details
+    plain_id = tx.add_blob(messages.encode(update))
+    number = outbox.add(tx, *entry, update.base_version, plain_id=plain_id)
+    tx.update(schema.outbox, {"id": number}, bytes=size)
+    return number
+
+
+def unmasked(tx: Transaction) -> list[Row]:
+    """Those that the operator has not held, oldest first."""
+    waiting = tx.all(schema.outbox, state=State.WAITING, kind="update")
+    return list(filter(outbox.is_unmasked, waiting))
+
+
+def fill(
+    home: Home, tx: Transaction, hub: Row, row: Row, masked: Update, plain: Update, round_: int
+) -> None:
+    """Give an unmasked update its bundle. `plain` is what went under the masks."""
+    masked = _numbered(tx, masked)
+    tx.update(
+        schema.outbox,
+        {"id": row.id},
+        sequence=masked.sequence,
+        body_id=tx.add_blob(messages.encode(masked)),
+        plain_id=tx.add_blob(messages.encode(plain)),
+        details=_details(row.details["run"], masked) | {"round": round_},
+    )
+    tx.drop_blob(row.plain_id)
+    sealing.seal_again(home, tx, hub, tx.get(schema.outbox, id=row.id))
+
+
+def last_sequence(tx: Transaction) -> int:
+    return int(tx.fact("last_update", [0])[0])
+
+
+def _numbered(tx: Transaction, update: Update) -> Update:
     sequence, parent = tx.fact("last_update", [0, b""])
     update = update._replace(sequence=sequence + 1, parent=parent)
     tx.set_fact("last_update", [update.sequence, guest.digest_of(update)])
-    hub = tx.get(schema.peers, node_id=tx.fact("hub_id"))
-    details = {"run": run_id, "tier": update.tier.value, "epsilon": update.epsilon}
-    return mail.queue(home, tx, hub, update, details, update.base_version, update.sequence)
+    return update
+
+
+def _details(run_id: int, update: Update) -> dict[str, object]:
+    return {"run": run_id, "tier": update.tier.value, "epsilon": update.epsilon}
 
 
 class Residual(NamedTuple):
@@ -89,7 +135,7 @@ def hold_back(home: Home, tx: Transaction, block_id: int, reason: str) -> list[i
 
 def give_up_waiting(home: Home, tx: Transaction) -> bool:
     """A restored hub has forgotten the last update, and would wait for ever for another."""
-    last = tx.find(schema.outbox, sequence=tx.fact("last_update", [0])[0])
+    last = tx.find(schema.outbox, sequence=last_sequence(tx))
     if last is None or last.state != State.DELIVERED or last.reason == _UNANSWERED:
         return False
     if abs(home.clock().wall - last.settled_at) < _OUTCOME_PATIENCE:

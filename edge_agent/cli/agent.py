@@ -68,6 +68,8 @@ def join(
     if joined["top_fingerprint"] != joined["hub_fingerprint"]:
         say("That hub is a relay. Compare this with `hub status --json` on the top hub itself:")
         say(joined["top_fingerprint"], "  top hub        ")
+    if smallest := joined["smallest_cohort"]:
+        say(f"Rounds are secure: updates leave only masked, among {smallest} or more members.")
     if joined["measurements"]:
         say("Updates leave only for a hub that proves it runs one of these measurements:")
         for measurement in joined["measurements"]:

@@ -39,7 +39,12 @@ def status(
     current, agents = fields["round"], fields["agents"]
     closing = f", until {short_time(current['closes_at'])}" if current["closes_at"] else ""
     say(f"Version {fields['version']} is the newest{score}.")
-    say(f"The round holds {count(current['updates'], 'update')} and {current['state']}{closing}.")
+    for each in (secure := fields["secure_rounds"] or []):
+        until = f", until {short_time(each['moves_at'])}" if each["moves_at"] else ""
+        say(f"Round {each['number']} {each['state']}{until}.")
+    if not (secure and secure[-1]["moves_at"]):
+        held = count(current["updates"], "update")
+        say(f"The round holds {held} and {current['state']}{closing}.")
     if agents:
         print()
         print_table(_HEADINGS, (row for agent in agents for row in _rows(agent)))

@@ -63,6 +63,7 @@ def status(context: typer.Context, as_json: Json = False) -> None:
         if waiting["count"]
         else "empty",
         "Attested": (fields["attestation"] or {}).get("ok") and fields["attestation"]["state"],
+        "Secure": ". ".join(each[0].upper() + each[1:] for each in fields["secure"] or ()),
         "Models": _models(fields["models"]),
         "Training": fields.get("training", {}).get("state"),
         "Budget": "budget" in fields and _budget(fields["budget"]),

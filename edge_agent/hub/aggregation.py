@@ -38,11 +38,16 @@ def close_round(home: Home, held_out: HeldOut | None, *, forced: bool) -> int | 
         closing = rounds.current(tx, settings.aggregation, now)
         if not closing.updates or closing.is_short or (closing.closes_at > now.wall and not forced):
             return None
-        newest, layout = models.newest(tx), versions.layout_of(tx)
-
     closing, sound = judging.admit(home, held_out, closing)
-    if not sound:
-        return None
+    return publish_round(home, held_out, closing, sound) if sound else None
+
+
+def publish_round(
+    home: Home, held_out: HeldOut | None, closing: rounds.Round, sound: Sequence[Sound]
+) -> int | None:
+    with home.read() as tx:
+        settings, now = home.settings(tx), home.clock()
+        newest, layout = models.newest(tx), versions.layout_of(tx)
     longest = combining.longest_norm(home, settings, sound, layout.parameters)
     with home.read() as tx:
         aggregation = rounds.in_force(tx, settings.aggregation)

@@ -16,6 +16,7 @@ class Kind(StrEnum):
     WITHHELD = "withheld"
     UNJUDGED = "unjudged"
     FORKED = "forked"
+    ROUND_FAILED = "round-failed"
 
 
 def add(

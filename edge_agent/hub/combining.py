@@ -109,5 +109,7 @@ def mean(
         share = shares[peer_id] * each.update.records / records[peer_id]
         share *= rounds.freshness(each.staleness) * each.quality
         scale = share * longest / max(each.norm, longest)
-        total += np.float32(scale) * screening.values(home, each.update, parameters)
+        total += np.float32(scale) * (
+            screening.values(home, each.update, parameters) if each.summed is None else each.summed
+        )
     return total

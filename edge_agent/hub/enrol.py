@@ -14,7 +14,7 @@ from edge_agent.errors import BadInput, Refused
 from edge_agent.hub import attested, intake, policy
 from edge_agent.hub.publishing import Optimiser, publish
 from edge_agent.node import enrolment, keys, mail, versions
-from edge_agent.node.home import Home, require_hub
+from edge_agent.node.home import Home, is_secure, require_hub
 from edge_agent.settings import resolve
 from store import models, outbox, schema
 from store.files import SHARED, write_atomically
@@ -25,6 +25,7 @@ from transport.lineage import Lineage
 from transport.udp import is_literal, join_address, split_address
 
 USUAL_LISTEN = "0.0.0.0:4720"
+NO_SECURE_RELAYS = "a relay sees its agents' updates, so a secure fleet can have none"
 
 
 def found(
@@ -41,6 +42,14 @@ def found(
         name: earlier.get(name, {}) | values for name, values in own_settings.items()
     }
     settings = resolve(own_settings, None, "the settings")
+    if settings.aggregation.secure and (
+        authority_file is None
+        or authority_file.resolve().is_relative_to(home.paths.folder.resolve())
+    ):
+        raise BadInput(
+            "a secure hub must not hold the enrolment key, or it could invent members; "
+            "name a file outside its home with --authority"
+        )
     round_change = settings.codec.downlink_step * rates.planned_noise(settings, layout.parameters)
     point = Point.nearest(layout, choose_steps(layout, weights, round_change), weights)
     if authority_file and not authority_file.parent.is_dir():
@@ -53,7 +62,8 @@ def found(
             authority = Identity.generate(home.random_bytes)
             write_atomically(authority_file or home.paths.authority, authority.to_bytes())
         home.save_settings(own_settings)
-        for key, value in {**facts, "authority": authority.public.to_bytes()}.items():
+        pinned = {"authority": authority.public.to_bytes(), "secure": settings.aggregation.secrecy}
+        for key, value in {**facts, **pinned}.items():
             tx.set_fact(key, value)
         versions.set_model(tx, layout, frozen)
         publish(home, tx, point, Optimiser.at_rest(weights), 0.0, "the recipe's first weights")
@@ -76,6 +86,8 @@ def enrol(
             raise BadInput(f"{other} and {name} have the same keys; each needs a home of its own")
     with home.write() as tx:
         require_hub(tx)
+        if is_secure(tx) and any(request.relay for request in asking):
+            raise Refused(NO_SECURE_RELAYS)
         authority = _authority(home, tx, authority_file)
         if attested.is_attested(home, tx) and any(request.relay for request in asking):
             raise Refused(f"{attested.NO_RELAYS} an attested hub; enrol its agents here instead")
@@ -89,6 +101,9 @@ def enrol(
                 before = tx.get(schema.members, peer_id=agent.node_id).speaks_for
                 most = speaks_for or before or 1
                 tx.update(schema.members, {"peer_id": agent.node_id}, speaks_for=most)
+        for _, lineage, _ in asking if is_secure(tx) else ():
+            voucher = enrolment.make_voucher(authority, home.identity.public.node_id, lineage.first)
+            tx.update(schema.members, {"peer_id": lineage.first.node_id}, voucher=voucher)
         folder.mkdir(parents=True, exist_ok=True)
         grant = _grant(home, tx)
     granted = []
@@ -195,6 +210,7 @@ def _grant(home: Home, tx: Transaction) -> enrolment.Grant:
         manifest=versions.manifest_of(newest),
         snapshot=tx.blob(newest.weights_id),
         last_sequence=0,
+        secrecy=tx.fact("secure") and enrolment.Secrecy(tx.fact("secure")),
         charter=tx.fact("charter") and enrolment.Charter(*tx.fact("charter")),
         attestation=policy.demand(home, tx),
     )

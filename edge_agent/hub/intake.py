@@ -12,7 +12,8 @@ BUFFERED, RELAYED, AWAITED = "buffered", "relayed", "awaited"
 _FORKED = "its home was restored from a copy or cloned, so its privacy ledger may have gone back"
 
 
-def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> None:
+def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> Row | None:
+    """Returns its row, if it is new and has not been refused."""
     digest, guest_key = guest.digest_of(update), tx.fact("guest_key", b"")
     if guest_key and not update.confined:
         update = guest.confined(update, guest_key)  # Its agent demands nothing, and did not know.
@@ -24,7 +25,7 @@ def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> None:
             again = {"state": BUFFERED, "told": False, "received": home.clock()}
             tx.update(schema.updates, {"id": earlier.id}, **again, **_stored(tx, update))
             home.log(tx, "update", f"received update {update.sequence} from {peer.name} again")
-        return
+        return None
     member, now = tx.get(schema.members, peer_id=peer.node_id), home.clock()
     # Only the operator's word at enrolment makes a relay, and says how many agents it counts for.
     relayed = update.relayed if member.speaks_for else None
@@ -41,14 +42,11 @@ def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> None:
         state=BUFFERED,
         agents=relayed and min(relayed.agents, member.speaks_for),
     )
-    gap = now.since(Instant(*member.last_reported))
+    note_report(home, tx, member)
     tx.update(
         schema.members,
         {"peer_id": peer.node_id},
         updates_received=member.updates_received + 1,
-        last_reported=now,
-        # Two updates in one window must not make an agent seem to report every few seconds.
-        usual_gap=max(gap, 0.7 * (member.usual_gap or 0.0)) if member.updates_received else None,
         epsilon=max(update.epsilon, member.epsilon or 0.0),
     )
     # The newest is sent first, so an older one may come after it.
@@ -75,6 +73,15 @@ def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> None:
         conclude(home, tx, row, "refused", "it claims no records")
     elif not is_readable:
         await_again(home, tx, row)
+    return tx.find(schema.updates, id=update_id, state=(BUFFERED, AWAITED))
+
+
+def note_report(home: Home, tx: Transaction, member: Row) -> None:
+    now = home.clock()
+    # Two reports in one window must not make an agent seem to report every few seconds.
+    gap = max(now.since(Instant(*member.last_reported)), 0.7 * (member.usual_gap or 0.0))
+    usual_gap = None if member.runs_left is None else gap
+    tx.update(schema.members, {"peer_id": member.peer_id}, last_reported=now, usual_gap=usual_gap)
 
 
 def conclude(

@@ -58,4 +58,7 @@ class HubRole:
     def work_at(self, tx: Transaction, orders: Orders) -> float:
         if publishing.is_behind_its_agents(tx) or attested.is_round_ordered(tx):
             return orders.anchor.wall
+        return self.round_at(tx, orders)
+
+    def round_at(self, tx: Transaction, orders: Orders) -> float:
         return rounds.current(tx, self._home.settings(tx).aggregation, orders.anchor).closes_at

@@ -103,7 +103,7 @@ def in_force(tx: Transaction, settings: Aggregation) -> Aggregation:
     """In a fleet with no agents to spare, each distrusted one is one that the rule tolerates."""
     if settings.rule == "mean":
         return settings
-    members = _enrolled(tx)
+    members = enrolled(tx)
     trusted = sum(member.distrusted_at is None for member in members)
     for _ in range(len(members) - trusted):
         if trusted < settings.fewest_agents:
@@ -119,7 +119,7 @@ def current(tx: Transaction, settings: Aggregation, now: Instant) -> Round:
     if not updates and settings.rule == "mean":
         return Round((), (), math.inf, "waits for a first update")
     contributors = {update.peer_id for update in updates}
-    active = _active(tx, settings, now, contributors)
+    active = active_members(tx, settings, now, contributors)
     if len(contributors) < settings.fewest_agents:
         return Round(updates, active, math.inf, _shortfall(settings, len(contributors), active))
     synchronous, agents = settings.rounds == "synchronous", sum(map(seats, active))
@@ -156,8 +156,8 @@ def mean_runs_left(
     tx: Transaction, closing: Round, settings: Settings, now: Instant, *, spent: int
 ) -> float:
     """Over the agents not yet forgotten. `spent` runs are given back to the round's own."""
-    contributors, members = {update.peer_id for update in closing.updates}, _enrolled(tx)
-    remembered = _ABSENCES_REMEMBERED * _rhythm(members, settings.aggregation)
+    contributors, members = {update.peer_id for update in closing.updates}, enrolled(tx)
+    remembered = _ABSENCES_REMEMBERED * rhythm(members, settings.aggregation)
     counted = [
         member
         for member in members
@@ -218,23 +218,23 @@ def _shortfall(settings: Aggregation, contributors: int, active: Sequence[Row]) 
     return state
 
 
-def _enrolled(tx: Transaction) -> list[Row]:
+def enrolled(tx: Transaction) -> list[Row]:
     revoked = {peer.node_id for peer in tx.all(schema.peers, revoked=True)}
     return [member for member in tx.all(schema.members) if member.peer_id not in revoked]
 
 
-def _rhythm(members: Sequence[Row], settings: Aggregation) -> float:
+def rhythm(members: Sequence[Row], settings: Aggregation) -> float:
     """How long an agent usually takes to report again."""
     gaps = [member.usual_gap for member in members if member.usual_gap is not None]
     return float(max(settings.max_wait, median_low(gaps or [0.0])))
 
 
-def _active(
+def active_members(
     tx: Transaction, settings: Aggregation, now: Instant, contributors: set[bytes]
 ) -> list[Row]:
     """Agents that have budget left and have reported lately, by the fleet's own rhythm."""
-    members = _enrolled(tx)
-    patience = _ABSENCES_FORGIVEN * _rhythm(members, settings)
+    members = enrolled(tx)
+    patience = _ABSENCES_FORGIVEN * rhythm(members, settings)
     return [
         member
         for member in members

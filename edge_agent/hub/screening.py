@@ -17,13 +17,17 @@ from store.transaction import Row
 
 @dataclass(frozen=True)
 class Sound:
-    """An update that can be used. `staleness` is in fleet cycles."""
+    """An update that can be used. `staleness` is in fleet cycles.
+
+    In a secure round its own values are unknown, and `summed`, its cohort's mean, stands for them.
+    """
 
     update: Row
     staleness: float
     norm: float
     variance: float
     quality: float = 1.0
+    summed: Floats | None = None
 
 
 def screen(home: Home, updates: Sequence[Row], newest: Row, parameters: int) -> list[Sound]:
@@ -32,28 +36,39 @@ def screen(home: Home, updates: Sequence[Row], newest: Row, parameters: int) -> 
 
 
 def values(home: Home, update: Row, parameters: int) -> Floats:
-    with home.read() as tx:
-        blob_id = tx.get(schema.updates, id=update.id).blob_id
-        if blob_id is None:
-            return np.zeros(parameters, np.float32)  # Set aside meanwhile, which the commit sees.
-        body = messages.decode(messages.Update, tx.blob(blob_id))
-    payload = body.payload
-    if body.confined:
-        if home.guest is None:
-            raise Failure("an update is sealed to a guest key that this process does not have")
-        payload = home.guest.payload_of(body)
+    if (body := stored(home, update)) is None:
+        return np.zeros(parameters, np.float32)  # Set aside meanwhile, which the commit sees.
     with np.errstate(over="ignore", invalid="ignore"):
-        return uplink.restore(body.step, payload, parameters)
+        return uplink.restore(body.step, body.payload, parameters)
+
+
+def stored(home: Home, update: Row) -> messages.Update | None:
+    with home.read() as tx:
+        if (blob_id := tx.get(schema.updates, id=update.id).blob_id) is None:
+            return None
+        body = messages.decode(messages.Update, tx.blob(blob_id))
+    if not body.confined:
+        return body
+    if home.guest is None:
+        raise Failure("an update is sealed to a guest key that this process does not have")
+    return body._replace(payload=home.guest.payload_of(body))
+
+
+def expiry(base: Row, newest: Row) -> str | None:
+    """Why an update from this base can no longer count."""
+    if base.withdrawn:
+        return f"its base, version {base.number}, was rolled back"
+    staleness = newest.cycle - base.cycle
+    too_old = staleness > rounds.OLDEST_CYCLES + 1e-9
+    return f"it was {staleness:.0f} fleet cycles old" if too_old else None
 
 
 def _examine(home: Home, update: Row, newest: Row, parameters: int) -> Sound | None:
     with home.read() as tx:
         base = tx.get(schema.versions, number=update.base_version)
     staleness = newest.cycle - base.cycle
-    if base.withdrawn:
-        state, reason = "expired", f"its base, version {base.number}, was rolled back"
-    elif staleness > rounds.OLDEST_CYCLES + 1e-9:
-        state, reason = "expired", f"it was {staleness:.0f} fleet cycles old"
+    if expired := expiry(base, newest):
+        state, reason = "expired", expired
     else:
         try:
             change = values(home, update, parameters)

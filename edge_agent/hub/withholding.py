@@ -47,6 +47,9 @@ def vet(maker: Maker, held_out: HeldOut, sound: Sequence[Sound]) -> Verdict:
         if not (last := tried(sound)).fault:
             return replace(last, fault=first.fault)
 
+    if sound[0].summed is not None:
+        everyone = frozenset(each.update.peer_id for each in sound)
+        return Verdict(None, None, first.fault, everyone)  # A masked sum cannot be taken apart.
     assert last.scores
     suspects = _by_harm(maker, held_out, sound, last.scores)
 

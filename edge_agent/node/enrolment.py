@@ -4,21 +4,25 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field
 
 from edge_agent.errors import BadInput
-from edge_agent.node.messages import Manifest, Policy, Positive, Whole, decode, encode
+from edge_agent.node.messages import Manifest, Policy, Positive, Seat, Whole, decode, encode
 from edge_agent.node.sealing import open_with_any
+from edge_agent.settings import SMALLEST_COHORT
 from edge_agent.tiers import Tier
 from transport import bundle
 from transport.errors import TransportError
-from transport.identity import Identity, PublicIdentity
+from transport.identity import PUBLIC_BYTES, Identity, PublicIdentity
 from transport.lineage import MOST_SUCCESSIONS, SUCCESSION_BYTES, Lineage
 
 _FORMAT = 1
 _LARGEST_REQUEST = 4096 + MOST_SUCCESSIONS * SUCCESSION_BYTES
 _RELAY_MARK = b" relay"
 _CHARTER_CONTEXT = b"charter"
+_VOUCHER_CONTEXT = b"roster"
 _NAME = re.compile(r"[^\W_][\w.-]{0,39}")
 
 
@@ -50,6 +54,12 @@ class Charter(NamedTuple):
     signature: bytes
 
 
+class Secrecy(NamedTuple):
+    """Updates leave only masked, among at least this many members."""
+
+    smallest_cohort: Annotated[int, Field(ge=SMALLEST_COHORT)]
+
+
 class Grant(NamedTuple):
     """Only a grant to a relay, or from one, has a charter."""
 
@@ -66,6 +76,7 @@ class Grant(NamedTuple):
     last_sequence: Whole
     charter: Charter | None = None
     attestation: dict[str, Any] | None = None
+    secrecy: Secrecy | None = None
 
 
 def check_name(name: str) -> str:
@@ -118,6 +129,18 @@ def signer_of(grant: Grant) -> Lineage:
     if privacy["delta"] > charter.delta or any(looser):
         raise BadInput("this grant's privacy ceilings are looser than the top hub's")
     return top
+
+
+def make_voucher(authority: Identity, hub_id: bytes, member: PublicIdentity) -> bytes:
+    """For its first keys. It names the hub, since one enrolment key may serve several."""
+    return authority.sign(_VOUCHER_CONTEXT, hub_id + member.to_bytes())
+
+
+def check_voucher(authority: PublicIdentity, hub_id: bytes, seat: Seat) -> None:
+    try:
+        authority.verify(_VOUCHER_CONTEXT, hub_id + seat.lineage[:PUBLIC_BYTES], seat.voucher)
+    except TransportError:
+        raise BadInput("its roster has keys that the enrolment key does not vouch for") from None
 
 
 def make_grant(authority: Identity, agent: PublicIdentity, grant: Grant) -> bytes:

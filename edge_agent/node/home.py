@@ -125,7 +125,9 @@ class Home:
             own = self.own_settings()
             if agents and isinstance(training := own.get("training", {}), dict):
                 own["training"] = {"agents": agents} | training
-            self._settings = sources, resolve(own, policy, str(path))
+            settings = resolve(own, policy, str(path))
+            require_same_secrecy(tx, settings, str(path))
+            self._settings = sources, settings
         return self._settings[1]
 
 
@@ -136,6 +138,20 @@ def is_hub(tx: Transaction) -> bool:
 def is_relay(tx: Transaction) -> bool:
     """A relay is a hub too."""
     return is_hub(tx) and tx.fact("hub_id") is not None
+
+
+def is_secure(tx: Transaction) -> bool:
+    """The fact is the smallest cohort. It is fixed when a hub is made, and pinned in its grants."""
+    return tx.fact("secure") is not None
+
+
+def require_same_secrecy(tx: Transaction, settings: Settings, source: str) -> None:
+    if is_hub(tx) and settings.aggregation.secrecy != (smallest := tx.fact("secure")):
+        made = f"secure = true and smallest_cohort = {smallest}" if smallest else "secure = false"
+        raise Refused(
+            f"{source}: this hub was made with aggregation.{made}, which its grants pin; "
+            "to change that, make a new hub and enrol the agents there"
+        )
 
 
 def require_hub(tx: Transaction) -> None:

@@ -1,7 +1,7 @@
 """What each kind of bundle holds. A body is the CBOR array of its fields, in this order."""
 
 from functools import cache
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args
 
 import cbor2
 from pydantic import Field, TypeAdapter, ValidationError
@@ -11,10 +11,13 @@ from edge_agent.tiers import Tier
 
 SHORT_HASH_BYTES = 8
 LARGEST_WHOLE = 2**53 - 1
+MOST_SEATS = 31
 
 Whole = Annotated[int, Field(ge=0, le=LARGEST_WHOLE)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[Finite, Field(gt=0)]
+Digest = Annotated[bytes, Field(min_length=32, max_length=32)]
+_BySeat = Field(max_length=MOST_SEATS)
 Body = TypeVar("Body")
 
 
@@ -42,6 +45,15 @@ class Confined(NamedTuple):
     digest: Annotated[bytes, Field(min_length=SHORT_HASH_BYTES, max_length=SHORT_HASH_BYTES)]
 
 
+class Masking(NamedTuple):
+    """The payload is masked for the round with this digest. The lists go by seat."""
+
+    round: Digest
+    commitments: Annotated[list[Digest], _BySeat]
+    signature: bytes
+    envelopes: Annotated[list[bytes], _BySeat]
+
+
 class Update(NamedTuple):
     sequence: Whole
     parent: bytes
@@ -55,6 +67,7 @@ class Update(NamedTuple):
     payload: bytes
     relayed: Relayed | None = None
     confined: Confined | None = None
+    masking: Masking | None = None
 
 
 class Outcome(NamedTuple):
@@ -124,17 +137,72 @@ class Evidence(NamedTuple):
     evidence: bytes
 
 
+class Offer(NamedTuple):
+    """An update waits to be masked, and `runs_left` counts it."""
+
+    last_sequence: Whole
+    records: Annotated[Whole, Field(ge=1)]
+    runs_left: Whole
+
+
+class Seat(NamedTuple):
+    """A member's keys, and the enrolment key's signature on the first of them."""
+
+    lineage: bytes
+    voucher: bytes
+
+
+class Descriptor(NamedTuple):
+    """A secure round. Its threshold is not here, because each member works that out for itself."""
+
+    number: Whole
+    nonce: bytes
+    roster: Annotated[list[Seat], _BySeat]
+    bits: Annotated[int, Field(ge=2, le=16)]
+    step: Annotated[float, Field(ge=1e-12, le=1e6)]
+    usual_records: Annotated[Whole, Field(ge=1)] | None
+    model: Whole
+    model_digest: bytes
+    oldest_base: Whole
+
+
+class Invitation(NamedTuple):
+    """`lasts` is in seconds from its arrival, so no common clock is needed."""
+
+    descriptor: Descriptor
+    lasts: Finite
+
+
+class Witness(NamedTuple):
+    """Proof that a seat uploaded, with its envelope for one recipient."""
+
+    seat: Whole
+    summary: Digest
+    signature: bytes
+    envelope: bytes
+
+
+class Tally(NamedTuple):
+    """Who uploaded. It asks for shares, and each member decides from it which ones."""
+
+    descriptor: Descriptor
+    witnesses: Annotated[list[Witness], _BySeat]
+
+
+class Shares(NamedTuple):
+    round: Digest
+    released: Annotated[list[Annotated[bytes, Field(max_length=32 * MOST_SEATS)]], _BySeat]
+
+
 class Receipt(NamedTuple):
     """For a courier. On a link, receipts are part of the protocol."""
 
     bundle_ids: list[bytes]
 
 
-Message = Update | Model | Outcomes | Report | Schedule | Policy | Evidence | Receipt
-KINDS: dict[str, type[Message]] = {
-    kind.__name__.lower(): kind
-    for kind in (Update, Model, Outcomes, Report, Schedule, Policy, Evidence, Receipt)
-}
+_Secure = Offer | Invitation | Tally | Shares
+Message = Update | Model | Outcomes | Report | Schedule | Policy | Evidence | Receipt | _Secure
+KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
 
 
 def kind_of(message: Message) -> str:

@@ -49,13 +49,14 @@ def obstacle(home: Home, tx: Transaction, row: Row) -> str | None:
 
 
 def may_leave(home: Home, tx: Transaction, peer: Row, row: Row) -> bool:
-    return _is_current(home, tx, peer, row) and not obstacle(home, tx, row)
+    is_sealed = not outbox.is_unmasked(row) and _is_current(home, tx, peer, row)
+    return is_sealed and not obstacle(home, tx, row)
 
 
 def refresh(home: Home, tx: Transaction, peer: Row) -> None:
     """Seal again whatever waits for the peer under keys that have changed since."""
     for row in tx.all(schema.outbox, state=outbox.State.WAITING, peer_id=peer.node_id):
-        if _is_current(home, tx, peer, row):
+        if outbox.is_unmasked(row) or _is_current(home, tx, peer, row):
             continue
         if row.kind == "model":  # It is large, and is made again when it can leave.
             outbox.settle(tx, home.clock().wall, row, outbox.State.SUPERSEDED, "keys were rotated")
@@ -118,7 +119,7 @@ def _is_current(home: Home, tx: Transaction, peer: Row, row: Row) -> bool:
 
 
 def _is_opaque(row: Row) -> bool:
-    return row.body_id is None or _WRAPPED in row.details
+    return (row.body_id is None and row.plain_id is None) or _WRAPPED in row.details
 
 
 def _mark(public: PublicIdentity) -> bytes:

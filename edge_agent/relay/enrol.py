@@ -6,9 +6,10 @@ from typing import Any
 from edge_agent.agent import enrol as agent_enrol
 from edge_agent.errors import BadInput, Refused
 from edge_agent.hub import attested, intake
+from edge_agent.hub.enrol import NO_SECURE_RELAYS
 from edge_agent.node import enrolment, mail
 from edge_agent.node.enrolment import Grant
-from edge_agent.node.home import Home, is_relay
+from edge_agent.node.home import Home, is_relay, is_secure
 from edge_agent.relay import sums, uplink
 from store import models, schema
 from store.files import SHARED, write_atomically
@@ -59,6 +60,8 @@ def join(
 def _require_fit(home: Home, tx: Transaction) -> None:
     """A relay's versions are the top hub's, so it can keep none of its own, nor can its agents."""
     uplink.require_mean(home.settings(tx).aggregation)
+    if is_secure(tx):
+        raise Refused(NO_SECURE_RELAYS)
     if attested.is_attested(home, tx):
         raise Refused(f"{attested.NO_RELAYS} with attestation; {_START_AFRESH}")
     if is_relay(tx):

@@ -42,7 +42,8 @@ class Fleet:
         else:
             self.workload = RealRecipe(scenario.model, len(places), seed)
         self.hub = Host(self.world, "hub", folder / "hub", _HUB)
-        self.workload.found(self.hub.home, scenario.settings)
+        self._authority = folder / "authority.key"
+        self.workload.found(self.hub.home, scenario.settings, self._authority)
         self.members = [self._enrol(number, *place) for number, place in enumerate(places)]
         self.promises = Promises(self.hub, self.members)
         self._connect()
@@ -72,7 +73,7 @@ class Fleet:
         )
         request, grants = self._folder / "request", self._folder / "grants"
         agent_enrol.init(host.home, name, request)
-        (granted,) = hub_enrol.enrol(self.hub.home, [request], grants)
+        (granted,) = hub_enrol.enrol(self.hub.home, [request], grants, self._authority)
         self.workload.join(host.home, Path(granted["grant"]), join_address(_HUB))
         host.home.save_settings({"deploy": self.scenario.settings.get("deploy", {})})
         terms = self.world.start, place / group.count, group.link.round_trip

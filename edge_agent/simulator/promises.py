@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from edge_agent.hub.intake import BUFFERED
 from edge_agent.node import versions
+from edge_agent.node.home import is_secure
 from edge_agent.privacy import ledger
 from edge_agent.simulator.host import Host
 from edge_agent.simulator.member import Member
@@ -69,7 +70,9 @@ class Promises:
         if number := self.note_newest():
             with self._hub.home.read() as tx:
                 counted = tx.find(schema.updates, state="counted", counted_in=number)
-                if counted is None or tx.find(schema.updates, state=BUFFERED):
+                # In a secure fleet, the next round is already collecting.
+                left = not is_secure(tx) and tx.find(schema.updates, state=BUFFERED)
+                if counted is None or left:
                     how = f"version {number} left its updates to count again"
                     raise self._world.broken("delivery", how)
 
@@ -99,7 +102,7 @@ class Promises:
                 for sequence in copies
                 if copies[sequence] > 1
             ]
-            for row in (row for row in sent if row.state not in outbox.PENDING):
+            for row in (row for row in sent if row.sequence and row.state not in outbox.PENDING):
                 hub_says = states.get(row.sequence, "unknown")
                 agrees = (
                     hub_says != "unknown" if row.state == State.DELIVERED else hub_says == row.state

@@ -34,7 +34,7 @@ _TESTED_SHARE = 0.15
 
 
 class Workload(Protocol):
-    def found(self, hub: Home, settings: dict[str, Any]) -> None: ...
+    def found(self, hub: Home, settings: dict[str, Any], authority: Path) -> None: ...
 
     def join(self, home: Home, grant: Path, hub_address: str) -> None: ...
 
@@ -58,9 +58,9 @@ class SizeOnly:
         )
         self._generator = np.random.default_rng(seed)
 
-    def found(self, hub: Home, settings: dict[str, Any]) -> None:
+    def found(self, hub: Home, settings: dict[str, Any], authority: Path) -> None:
         weights = np.zeros(self._layout.parameters, np.float32)
-        hub_enrol.found(hub, settings, (self._layout, weights, b""), {})
+        hub_enrol.found(hub, settings, (self._layout, weights, b""), {}, authority)
 
     def join(self, home: Home, grant: Path, hub_address: str) -> None:
         agent_enrol.join(home, *enrolment.read_grant(grant, home.identity), None, hub_address)
@@ -136,9 +136,9 @@ class RealRecipe:
                 )
         self._shards = [order[owners == agent] for agent in range(agents)]
 
-    def found(self, hub: Home, settings: dict[str, Any]) -> None:
+    def found(self, hub: Home, settings: dict[str, Any], authority: Path) -> None:
         holdout, label = self._model.holdout, self._model.label
-        recipes.found(hub, self._file, settings, holdout, label, seed=self._seed)
+        recipes.found(hub, self._file, settings, holdout, label, authority, self._seed)
 
     def join(self, home: Home, grant: Path, hub_address: str) -> None:
         recipes.join(home, grant, self._file, hub_address)

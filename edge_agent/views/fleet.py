@@ -8,8 +8,9 @@ from typing import Any
 
 from edge_agent.errors import BadInput
 from edge_agent.hub import intake, rounds, schedules
-from edge_agent.node.home import require_hub
+from edge_agent.node.home import is_secure, require_hub
 from edge_agent.node.mail import identity_of
+from edge_agent.secure import progress
 from edge_agent.views.outlook import Outlook, window_fields
 from edge_agent.views.relay import relay
 from scheduler.clock import Instant
@@ -53,7 +54,7 @@ def fleet(outlook: Outlook, name: str | None = None, alerts: int = _ALERTS_SHOWN
             {"name": label, "records": records, "score": score}
             for label, records, score in newest.class_scores or ()
         ],
-        "round": _round(outlook) if upward is None else _round_of_relay(upward),
+        **(_secure_rounds(outlook) if is_secure(tx) else _plain_round(outlook, upward)),
         "relay": upward,
         "agents": [
             _agent(outlook, peers[member.peer_id], member)
@@ -83,6 +84,24 @@ def concern(agent: dict[str, Any]) -> str | None:
 
 def _place(peer: Row) -> tuple[bool, str]:
     return peer.revoked, peer.name
+
+
+def _plain_round(outlook: Outlook, upward: dict[str, Any] | None) -> dict[str, Any]:
+    current = _round(outlook) if upward is None else _round_of_relay(upward)
+    return {"round": current, "secure_rounds": None}
+
+
+def _secure_rounds(outlook: Outlook) -> dict[str, Any]:
+    """`round` speaks of the oldest that is open."""
+    tx, listed = outlook.tx, progress.rounds(outlook.home, outlook.tx)
+    listed = [each | {"moves_at": each["moves_at"] and iso(each["moves_at"])} for each in listed]
+    oldest = next((each for each in listed if each["moves_at"]), None)
+    current = {
+        "updates": len(tx.all(schema.updates, state=intake.BUFFERED)),
+        "state": oldest["state"] if oldest else f"is not open: {progress.idle(outlook.home, tx)}",
+        "closes_at": oldest and oldest["moves_at"],
+    }
+    return {"round": current, "secure_rounds": listed}
 
 
 def _round(outlook: Outlook) -> dict[str, Any]:

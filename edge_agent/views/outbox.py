@@ -3,6 +3,7 @@
 from typing import Any
 
 from edge_agent.node import sealing
+from edge_agent.secure import progress
 from edge_agent.views.outlook import Outlook
 from scheduler.times import iso
 from store import outbox, schema
@@ -15,6 +16,8 @@ def waiting(outlook: Outlook) -> list[dict[str, Any]]:
     listed = []
     for row in outbox.pending(outlook.tx):
         withheld = row.state == State.WAITING and sealing.obstacle(outlook.home, outlook.tx, row)
+        if row.state == State.WAITING and outbox.is_unmasked(row):
+            withheld = withheld or progress.why_unmasked(outlook.tx)
         reasons = withheld or _why(outlook, row, ahead.get(row.peer_id)), row.reason
         listed.append(_fields(outlook, row, "; ".join(filter(None, reasons))))
         if row.state == State.WAITING and outlook.orders.level.allows(row.kind) and not withheld:
@@ -51,7 +54,9 @@ def _why(outlook: Outlook, row: Row, ahead: int | None) -> str:
 
 def _fields(outlook: Outlook, row: Row, reason: str) -> dict[str, Any]:
     details = {
-        key: row.details[key] for key in ("tier", "epsilon", "version") if key in row.details
+        key: row.details[key]
+        for key in ("tier", "epsilon", "version", "round")
+        if key in row.details
     }
     return {
         "id": row.id,

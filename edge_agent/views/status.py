@@ -9,6 +9,7 @@ from edge_agent.agent import planner
 from edge_agent.node import hooks, mail, windows
 from edge_agent.node.emcon import clock_doubt
 from edge_agent.privacy import ledger
+from edge_agent.secure import progress
 from edge_agent.views import attestation
 from edge_agent.views.outlook import Outlook, window_fields
 from edge_agent.views.relay import relay
@@ -45,6 +46,7 @@ def status(outlook: Outlook) -> dict[str, Any]:
         "models": {slot.replace("-", "_"): held.get(slot) for slot in Slot},
         "clock": {"in_doubt": clock_doubt(orders) is not None, "doubt": clock_doubt(orders)},
         "attestation": attestation.attestation(outlook),
+        "secure": progress.summary(home, tx),
         "disk_free_bytes": shutil.disk_usage(home.paths.folder).free,
     }
     if not outlook.is_hub:

@@ -17,6 +17,7 @@ from edge_agent.node import versions, windows
 from edge_agent.node.home import Home, is_hub
 from edge_agent.privacy import ledger
 from edge_agent.privacy.randomness import Randomness
+from edge_agent.secure import terms
 from edge_agent.settings import Settings
 from edge_agent.training.learner import RecipeLearner
 from edge_agent.worker.recipes import SAMPLED_FOR_ADVICE
@@ -105,7 +106,9 @@ def _link(home: Home, figures: dict[str, Any]) -> Iterator[Finding]:
     upcoming = windows.upcoming(known, orders.anchor.wall)
     coming = list(takewhile(lambda window: window.start < end, upcoming))
     gap = windows.usual_gap(known, orders.anchor.wall, _DAYS_AHEAD)
-    size = figures["update_bytes"] = _update_bytes(settings, figures["parameters"])
+    with home.read() as tx:
+        smallest = tx.fact("secure")
+    size = figures["update_bytes"] = _update_bytes(settings, figures["parameters"], smallest)
     about = f"An update is up to about {format_size(size)}"
     between_runs = settings.training.min_interval
     if not coming:
@@ -142,8 +145,11 @@ def _link(home: Home, figures: dict[str, Any]) -> Iterator[Finding]:
         yield "budget", runs > 0, f"The records here have {runs} runs left{lasting}."
 
 
-def _update_bytes(settings: Settings, parameters: int) -> int:
+def _update_bytes(settings: Settings, parameters: int, smallest_cohort: int | None) -> int:
     """An update is mostly noise. The first is the largest, since its step is the finest."""
+    if smallest_cohort:
+        largest = terms.largest_cohort(smallest_cohort)
+        return terms.upload_bytes(largest, parameters) + _BUNDLE_BYTES
     count = min(parameters, _VALUES_SAMPLED)
     multiple = uplink.step_multiple(settings.codec.uplink_step, parameters, carried=0)
     noise = rates.planned_noise(settings, parameters)

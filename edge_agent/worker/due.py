@@ -7,8 +7,9 @@ from edge_agent.errors import Failure
 from edge_agent.hub import aggregation, attested, holdout, publishing
 from edge_agent.hub.holdout import HeldOut
 from edge_agent.learning import Learner
-from edge_agent.node.home import Home, is_hub, is_relay, require_top
+from edge_agent.node.home import Home, is_hub, is_relay, is_secure, require_top
 from edge_agent.relay import uplink
+from edge_agent.secure import summing
 from edge_agent.worker import runs, trial
 from store import models
 
@@ -51,7 +52,8 @@ def aggregate(home: Home, make_learner: Callable[[], Learner], *, forced: bool) 
             raise Failure("only the daemon of an attested hub, and its workers, can read updates")
         if publishing.is_behind_its_agents(tx):
             publishing.republish(home, tx, models.newest(tx).number, "renumbered after a restore")
-    number = aggregation.close_round(home, HeldOut.of(home, make_learner), forced=forced)
+        close_round = summing.close_round if is_secure(tx) else aggregation.close_round
+    number = close_round(home, HeldOut.of(home, make_learner), forced=forced)
     if number is not None:
         score_on_holdout(home, make_learner)
     return number

@@ -12,6 +12,7 @@ from edge_agent.hub.holdout import HeldOut
 from edge_agent.node.home import Home, is_hub, is_relay, require_hub
 from edge_agent.node.locks import locked
 from edge_agent.relay import uplink
+from edge_agent.secure import progress
 from edge_agent.tiers import Tier
 from edge_agent.worker import due, runs, trial
 from store import models, schema
@@ -75,6 +76,8 @@ class Jobs:
             with self._home.read() as tx:
                 if (withheld := tx.find(schema.alerts, kind=alerts.Kind.WITHHELD)) != earlier:
                     raise Refused(withheld and withheld.message)
+                if waits := progress.summary(self._home, tx):
+                    raise Refused(f"nothing was published: {'; '.join(waits)}")
                 settings = self._home.settings(tx).aggregation
                 waiting = rounds.current(tx, settings, self._home.clock())
             if waiting.is_short:

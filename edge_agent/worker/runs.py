@@ -11,17 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from edge_agent.agent import planner, updates
+from edge_agent.agent import foresight, planner, updates
 from edge_agent.codec import uplink
 from edge_agent.codec.uplink import Floats
 from edge_agent.errors import BadInput, Refused
 from edge_agent.learning import Learner, Stock
 from edge_agent.node import hooks, versions, windows
-from edge_agent.node.home import Home, require_agent, require_fleet
+from edge_agent.node.home import Home, is_secure, require_agent, require_fleet
 from edge_agent.node.messages import SHORT_HASH_BYTES, Update
 from edge_agent.privacy import ledger
+from edge_agent.secure import terms
 from edge_agent.tiers import Tier, strictest_tier
 from edge_agent.worker import charging
+from scheduler.emcon import Orders
 from store import models, outbox, schema
 from store.models import Slot
 from store.transaction import Row, Transaction
@@ -84,9 +86,8 @@ def _descend(
         run = _running(tx)
         base = models.held_in(tx, Slot.TRAINING)
         weights, saved = versions.load(tx, base).weights(), models.progress(tx)
-        if kept := updates.residual(tx):
-            weights += np.float32(uplink.ANTICIPATED) * kept.values
-            tx.update(schema.runs, {"id": run.id}, tier=strictest_tier([run.tier, kept.tier]))
+        tier = strictest_tier([run.tier, *foresight.move_ahead(tx, weights)])
+        tx.update(schema.runs, {"id": run.id}, tier=tier)
         rates = [
             (Stock.of(home.paths.records, block), charge.sample_rate)
             for charge in tx.all(schema.charges, run_id=run.id)
@@ -98,7 +99,7 @@ def _descend(
         raise Refused("the interrupted run's records were removed, so it was abandoned")
     progress = np.zeros(len(weights), "<f4") if saved is None else np.frombuffer(saved, "<f4")
     descent = learner.descend(run, rates, weights, progress)
-    del weights, saved, progress, kept  # each is the size of the model
+    del weights, saved, progress  # each is the size of the model
 
     first_step = saved_at = looked_at = home.clock().uptime
     for done in range(run.steps_done + 1, run.steps + 1):
@@ -137,17 +138,7 @@ def _finish(home: Home, run: Row, base: Row, change: Floats, began: float) -> di
     """The update, its residual and the end of the checkpoint are one transaction."""
     orders = home.orders.read().orders
     with home.write() as tx:
-        settings, tier, carried = home.settings(tx), Tier(_running(tx).tier), 0
-        if kept := updates.residual(tx):
-            change, carried = change + kept.values, kept.updates
-        coming = windows.usable(windows.sources(tx), orders)
-        # The better of the next two, since the first may be the tail of one that is closing.
-        room = max((windows.capacity(each, orders) for each in islice(coming, 2)), default=math.inf)
-        room = _PAYLOAD_SHARE * room - _FIXED_BYTES
-        multiple = uplink.step_multiple(settings.codec.uplink_step, len(change), carried)
-        quantised = uplink.quantise(change, released_noise(run), multiple, room)
-        updates.keep_residual(tx, updates.Residual(quantised.residual, tier.value, carried + 1))
-
+        settings, tier = home.settings(tx), Tier(_running(tx).tier)
         charged = ledger.blocks_charged(tx, run.id)
         epsilon = max(block.epsilon_spent for block in tx.all(schema.blocks, id=charged))
         runs_left = ledger.most_runs_left(tx, settings.privacy)
@@ -160,10 +151,17 @@ def _finish(home: Home, run: Row, base: Row, change: Floats, began: float) -> di
             epsilon=float(np.float32(epsilon)),
             records=run.records,
             runs_left=runs_left,
-            step=float(np.float32(quantised.step)),
-            payload=quantised.payload,
+            step=1.0,
+            payload=b"",
         )
-        row = tx.get(schema.outbox, id=updates.queue(home, tx, run.id, update))
+        if is_secure(tx):
+            update = update._replace(payload=change.astype("<f4").tobytes())
+            size = terms.upload_bytes(tx.fact("secure"), len(change))
+            number = updates.queue_unmasked(home, tx, run.id, update, size)
+        else:
+            step, payload = _quantise(home, tx, run, change, tier, orders)
+            number = updates.queue(home, tx, run.id, update._replace(step=step, payload=payload))
+        row = tx.get(schema.outbox, id=number)
         models.clear(tx, Slot.TRAINING)
         seconds = run.seconds + home.clock().uptime - began
         tx.update(
@@ -183,6 +181,22 @@ def _finish(home: Home, run: Row, base: Row, change: Floats, began: float) -> di
         "runs_left": runs_left,
         "updates_waiting": waiting,
     }
+
+
+def _quantise(
+    home: Home, tx: Transaction, run: Row, change: Floats, tier: Tier, orders: Orders
+) -> tuple[float, bytes]:
+    carried = 0
+    if kept := updates.residual(tx):
+        change, carried = change + kept.values, kept.updates
+    coming = windows.usable(windows.sources(tx), orders)
+    # The better of the next two, since the first may be the tail of one that is closing.
+    room = max((windows.capacity(each, orders) for each in islice(coming, 2)), default=math.inf)
+    room = _PAYLOAD_SHARE * room - _FIXED_BYTES
+    multiple = uplink.step_multiple(home.settings(tx).codec.uplink_step, len(change), carried)
+    quantised = uplink.quantise(change, released_noise(run), multiple, room)
+    updates.keep_residual(tx, updates.Residual(quantised.residual, tier.value, carried + 1))
+    return float(np.float32(quantised.step)), quantised.payload
 
 
 def released_noise(run: Row) -> float:

@@ -1,0 +1,1 @@
+"""Secure rounds, in which the hub learns a cohort's sum and no member's update."""

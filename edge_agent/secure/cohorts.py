@@ -1,0 +1,131 @@
+"""A hub's secure rounds, and when each moves on. Nothing here reads a masked value.
+
+collecting ─► unmasking ─► counted
+     └────────────┴──────► failed
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from edge_agent.hub import intake
+from edge_agent.node import messages
+from edge_agent.node.messages import Descriptor
+from edge_agent.secure import protocol
+from scheduler.clock import Instant
+from store import schema
+from store.transaction import Row, Transaction
+
+_UPLOAD_PATIENCE, _SHARES_PATIENCE = 3, 10  # times the fleet's rhythm
+_GRACE_SHARE = 1 / 24  # of `aggregation.max_wait`
+
+
+class Phase(StrEnum):
+    COLLECTING = "collecting"
+    UNMASKING = "unmasking"
+    COUNTED = "counted"
+    FAILED = "failed"
+
+
+OPEN = (Phase.COLLECTING, Phase.UNMASKING)
+
+
+class Timing(NamedTuple):
+    """`rhythm` is how long an agent usually takes to report again."""
+
+    now: Instant
+    max_wait: float
+    rhythm: float
+
+    @property
+    def grace(self) -> float:
+        """For an upload that is already on its way."""
+        return _GRACE_SHARE * self.max_wait
+
+    def wall(self, then: Sequence[Any]) -> float:
+        return self.now.wall - self.now.since(Instant(*then))
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """`taken` holds the updates that were given a seat, some of which may have ended since."""
+
+    row: Row
+    seats: Sequence[Row]
+    taken: dict[int, Row]
+    last_withdrawn: int | None
+
+    @classmethod
+    def of(cls, tx: Transaction, row: Row) -> "Cohort":
+        seats = tx.all(schema.seats, cohort_id=row.id)
+        seated = (seat for seat in seats if seat.update_id is not None)
+        taken = {seat.place: tx.get(schema.updates, id=seat.update_id) for seat in seated}
+        withdrawn = tx.find(schema.versions, withdrawn=True)
+        return cls(row, seats, taken, withdrawn and withdrawn.number)
+
+    @cached_property
+    def descriptor(self) -> Descriptor:
+        return messages.decode(Descriptor, self.row.descriptor)
+
+    @property
+    def threshold(self) -> int:
+        return protocol.threshold(len(self.seats))
+
+    @property
+    def uploads(self) -> dict[int, Row]:
+        waiting = intake.BUFFERED, intake.AWAITED
+        return {place: update for place, update in self.taken.items() if update.state in waiting}
+
+    @property
+    def answers(self) -> dict[int, list[bytes]]:
+        return {seat.place: seat.shares for seat in self.seats if seat.shares is not None}
+
+    @property
+    def is_quorate(self) -> bool:
+        return len(self.uploads) >= self.threshold
+
+    @property
+    def is_spoilt(self) -> bool:
+        """Once the uploaders are fixed, none can be taken out of the sum."""
+        return bool(self.row.phase == Phase.UNMASKING and self.uploads != self.taken)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it invites updates from a version that has since been rolled back."""
+        if self.row.phase != Phase.COLLECTING or self.last_withdrawn is None:
+            return False
+        return self.last_withdrawn >= self.descriptor.oldest_base
+
+    @property
+    def can_unmask(self) -> bool:
+        """Whether enough shares are in, and more than when they last fell short."""
+        stored = all(update.state == intake.BUFFERED for update in self.taken.values())
+        return stored and len(self.answers) >= max(self.threshold, self.row.tried + 1)
+
+    def moves_at(self, timing: Timing) -> float:
+        """When it will be closed to uploads, unmasked or given up, if nothing more arrives."""
+        began = timing.wall(self.row.began)
+        if self.row.phase == Phase.UNMASKING:
+            if self.is_spoilt or self.can_unmask or self.row.tried == len(self.seats):
+                return timing.now.wall
+            return began + _SHARES_PATIENCE * timing.rhythm
+        if self.is_outdated or len(self.uploads) == len(self.seats):
+            return timing.now.wall
+        if not self.is_quorate:
+            return began + _UPLOAD_PATIENCE * timing.rhythm
+        arrivals = sorted(timing.wall(update.received) for update in self.uploads.values())
+        return max(began + timing.max_wait, arrivals[self.threshold - 1] + timing.grace)
+
+    def takes_uploads_for(self, timing: Timing) -> float:
+        """Seconds in which a member may begin one, and expect it to arrive in time."""
+        left = self.moves_at(timing) - timing.now.wall - timing.grace / 2
+        if self.is_quorate:
+            return left
+        planned = timing.wall(self.row.began) + timing.max_wait - timing.now.wall
+        return min(left, max(planned, timing.grace) - timing.grace / 2)
+
+
+def open_cohorts(tx: Transaction, **where: object) -> list[Cohort]:
+    return [Cohort.of(tx, row) for row in tx.all(schema.cohorts, **({"phase": OPEN} | where))]
