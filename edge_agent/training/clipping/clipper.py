@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 
 import torch
@@ -75,9 +75,7 @@ class Clipper:
         if count == 0:
             return
         totals = shaped_like(self._parameters, flat)
-        pairs: Iterable[tuple[Tensor, Tensor]] = [(inputs, targets)]
-        if (chunks := math.ceil(count / (self.chunk_records or count))) > 1:
-            pairs = zip(inputs.tensor_split(chunks), targets.tensor_split(chunks), strict=True)
+        pending = _split(inputs, targets, math.ceil(count / (self.chunk_records or count)))
         for module, training in self._modes:  # the caller may have evaluated in between
             if module.training != training:  # reading is much cheaper than Module.__setattr__
                 module.training = training
@@ -85,13 +83,16 @@ class Clipper:
             self._check_form(inputs, targets)
         chain = self.chain if form == self._example_form else None
         one_pass = chain.gradients if chain else self._try_one_pass
-        for chunk in pairs:
+        while pending:
+            chunk = pending.pop(0)
             records, labels = (t.detach().to(flat.device, copy=self._copy_records) for t in chunk)
-            gradients = one_pass(records, labels)
-            if gradients is None:
-                self._add_one_at_a_time(*chunk, totals, clip_norm)
-            else:
+            if (gradients := one_pass(records, labels)) is not None:
                 self._add_clipped(gradients, totals, clip_norm)
+            elif self.chunk_records and len(records) > 1:
+                # The paths round differently, so a bad record must not decide its neighbours' path.
+                pending += _split(*chunk, 2)
+            else:
+                self._add_one_at_a_time(*chunk, totals, clip_norm)
             del gradients  # the next chunk reuses this memory
 
     def _check_form(self, inputs: Tensor, targets: Tensor) -> None:
@@ -173,6 +174,12 @@ class Clipper:
         if not self._warned:
             self._warned = True
             log.warning("A record contributes nothing to training, because %s", why)
+
+
+def _split(inputs: Tensor, targets: Tensor, chunks: int) -> list[tuple[Tensor, Tensor]]:
+    if chunks == 1:
+        return [(inputs, targets)]
+    return list(zip(inputs.tensor_split(chunks), targets.tensor_split(chunks), strict=True))
 
 
 def _form(inputs: Tensor, targets: Tensor) -> tuple[object, ...]:

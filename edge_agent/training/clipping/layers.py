@@ -12,13 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from edge_agent.training.clipping.gradients import Lookups, Outer, Whole, sum_positions
-from edge_agent.training.clipping.links import affine, quick_tanh
+from edge_agent.training.clipping.links import affine, quick_tanh, suits_quick_tanh
 from edge_agent.training.clipping.patches import Window, pair
 from edge_agent.training.clipping.tape import Tape
 
 Sizes = int | Sequence[int]
-
-_MANY_VALUES = 256
 
 
 def linear(tape: Tape, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
@@ -156,7 +154,7 @@ def mean(
 
 
 def tanh(tape: Tape, input: Tensor, **options: Any) -> Tensor | None:
-    if options or not input.is_cpu or input.dtype != torch.float32 or input.numel() < _MANY_VALUES:
+    if options or not suits_quick_tanh(input):
         return None
     return tape.wrap(_Tanh.apply(tape.unwrap(input)))  # type: ignore[no-untyped-call]
 

@@ -22,7 +22,7 @@ Link = Callable[[Tensor], tuple[Tensor, Back]]
 IGNORED_LABEL = -100  # torch's default
 _FEW_OUTPUTS = 16
 _MANY_INPUTS = 1024
-_MANY_VALUES = 8192
+_MANY_VALUES = 256
 _MINUS_ONE, _TWO = torch.tensor(-1.0), torch.tensor(2.0)  # a Python number is converted each time
 _aten: Any = torch.ops.aten
 
@@ -73,9 +73,13 @@ def quick_tanh(values: Tensor) -> Tensor:
     return torch.add(_MINUS_ONE, output, alpha=2, out=output)
 
 
+def suits_quick_tanh(record: Tensor) -> bool:
+    """Judged on one record. A choice by the chunk would let one record change all the others."""
+    return record.is_cpu and record.dtype == torch.float32 and record.numel() >= _MANY_VALUES
+
+
 def tanh(values: Tensor) -> tuple[Tensor, Back]:
-    many = values.is_cpu and values.numel() >= _MANY_VALUES
-    output = quick_tanh(values) if many else values.tanh()
+    output = quick_tanh(values) if suits_quick_tanh(values[0]) else values.tanh()
     return output, lambda g: _aten.tanh_backward.grad_input(g, output, grad_input=g)
 
 

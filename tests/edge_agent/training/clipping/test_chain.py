@@ -66,6 +66,35 @@ def test_dropout_equals_autograd_under_the_same_masks():
     assert relative_error(found, nn.utils.parameters_to_vector(expected)) < 1e-5
 
 
+def faint_records(width, **options):
+    """So faint that the rounding of tanh decides which ReLUs are on."""
+    layers = nn.Linear(6, width, bias=False), nn.Tanh(), nn.Linear(width, 16), nn.ReLU()
+    case = Case(lambda: zoo.headed(*layers), **options)
+    model, clipper = case.prepare()
+    nn.init.zeros_(model[2].bias)
+    inputs, targets = case.batch(1)
+    return clipper, 1e-9 * inputs.repeat(256, 1), targets.repeat(256)
+
+
+@pytest.mark.parametrize("width", [64, 512])
+def test_how_a_record_is_rounded_does_not_depend_on_how_many_there_are(width):
+    clipper, inputs, targets = faint_records(width)
+    assert clipper.chain
+    for count in (2**power for power in range(1, 9)):
+        sums = [clipper.clipped_sum(inputs[:n], targets[:n], 1.0) for n in (count, count - 1)]
+        assert torch.dist(*sums) < 1.001
+
+
+def test_how_a_record_is_rounded_does_not_depend_on_a_bad_one_in_its_chunk():
+    smoothed = partial(zoo.cross_entropy, label_smoothing=0.1)
+    clipper, inputs, targets = faint_records(512, loss=smoothed)
+    assert (clipper.name, clipper.chain) == ("one pass", None)
+    targets[0] = 99
+    sums = [clipper.clipped_sum(inputs[n:30], targets[n:30], 1.0) for n in (0, 1)]
+    assert torch.dist(*sums) < 0.001
+    assert clipper.dropped == 1
+
+
 def test_a_chain_that_disagrees_with_autograd_is_not_used(monkeypatch):
     monkeypatch.setattr(links, "cross_entropy_backprops", lambda scores, _: scores.softmax(1))
     _, clipper = Case(zoo.mlp).prepare()
