@@ -18,6 +18,9 @@ def pin(tx: Transaction, grant: Grant) -> None:
         validated(Attestation, grant.attestation, "the grant")
     if grant.policy.serial >= tx.fact("demand", [0])[0]:
         tx.set_fact("demand", [grant.policy.serial, grant.attestation])
+        # A restored hub may never reach a serial that a wrong clock or a thief has left here.
+        if held := demand.newest_evidence(tx):
+            tx.set_fact("hub_evidence", held._replace(serial=0))
 
 
 def take(home: Home, tx: Transaction, hub: Row, evidence: Evidence) -> None:
@@ -38,7 +41,7 @@ def send_again(home: Home, tx: Transaction, hub: Row) -> None:
     if (evidence := demand.newest_evidence(tx)) is None:
         return
     for row in tx.all(schema.outbox, state=State.DELIVERED, peer_id=hub.node_id, kind="update"):
-        if sealing.missed_guest_key(home, hub, row, evidence.key):
+        if sealing.missed_guest_key(home, hub, row, evidence):
             waiting = {"state": State.WAITING, "reason": _AGAIN, "begun": False, "settled_at": None}
             tx.update(schema.outbox, {"id": row.id}, **waiting)
             sealing.seal_again(home, tx, hub, row)

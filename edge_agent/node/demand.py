@@ -11,6 +11,7 @@ from edge_agent.node.messages import Evidence
 from edge_agent.settings import Attestation, validated
 from store import schema
 from store.transaction import Transaction
+from transport.identity import PublicIdentity
 
 if TYPE_CHECKING:
     from edge_agent.attestation import Attested, Demands
@@ -19,11 +20,15 @@ _RECHECKED_EVERY = 60.0
 
 
 class Verdict(NamedTuple):
-    """With a `fault`, no update may leave. Otherwise they are sealed to `key`, if there is one."""
+    """With a `fault`, no update may leave. Otherwise they follow the `evidence`, if any."""
 
-    key: bytes = b""
+    evidence: Evidence | None = None
     fault: str | None = None
     attested: "Attested | None" = None
+
+    @property
+    def key(self) -> bytes:
+        return self.evidence.key if self.evidence else b""
 
 
 def granted(tx: Transaction) -> Attestation | None:
@@ -47,7 +52,7 @@ def newest_evidence(tx: Transaction) -> Evidence | None:
 def verdict(home: Home, tx: Transaction) -> Verdict:
     evidence, demands = newest_evidence(tx), demanded(home, tx)
     if not demands:
-        return Verdict(evidence.key if evidence else b"")
+        return Verdict(evidence)
     if tx.fact("charter"):
         return Verdict(fault="attestation is demanded, and a relay cannot be attested")
     if evidence is None:
@@ -55,6 +60,12 @@ def verdict(home: Home, tx: Transaction) -> Verdict:
     if not evidence.key:
         return Verdict(fault="attestation is demanded, and the hub no longer runs attested")
     hub = keys.lineage_of(tx.get(schema.peers, node_id=tx.fact("hub_id"))).first
+    return judge(home, hub, evidence, demands)
+
+
+def judge(
+    home: Home, hub: PublicIdentity, evidence: Evidence, demands: list[Attestation]
+) -> Verdict:
     now = math.ceil(home.clock().wall / _RECHECKED_EVERY) * _RECHECKED_EVERY
     checked = tuple(each.demands() for each in demands)
     return _check(evidence, guest.binding(hub, evidence.key), checked, now)
@@ -70,4 +81,4 @@ def _check(
         passed = [attestation.check(evidence.evidence, binding, each, now) for each in demands]
     except BadInput as fault:
         return Verdict(fault=f"the hub's evidence is refused: {fault}")
-    return Verdict(evidence.key, None, min(passed, key=lambda each: each.valid_until))
+    return Verdict(evidence, None, min(passed, key=lambda each: each.valid_until))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from edge_agent.node import demand, guest, keys, messages
 from edge_agent.node.home import Home
+from edge_agent.node.messages import Evidence
 from store import outbox, schema
 from store.transaction import Row, Transaction
 from transport import bundle
@@ -74,9 +75,9 @@ def is_signed_by_retired_key(home: Home, peer: Row, row: Row) -> bool:
     return noted(home, peer, row).sender != _mark(home.identity.public)
 
 
-def missed_guest_key(home: Home, peer: Row, row: Row, key: bytes) -> bool:
-    """Whether an update could be sealed to this key, and was not."""
-    return not _is_opaque(row) and noted(home, peer, row).guest != guest.mark(key)
+def missed_guest_key(home: Home, peer: Row, row: Row, evidence: Evidence) -> bool:
+    """Whether an update could be sealed as this evidence says, and was not."""
+    return not _is_opaque(row) and noted(home, peer, row).guest != _guest_mark(evidence)
 
 
 def unseal(home: Home, tx: Transaction, peer: Row, data: bytes) -> tuple[str, bytes]:
@@ -107,10 +108,15 @@ def _verdict(home: Home, tx: Transaction, kind: str) -> demand.Verdict:
 
 
 def _sealing(home: Home, peer: Row, verdict: demand.Verdict) -> Sealing:
-    ends = home.identity.public, keys.lineage_of(peer).current
-    return Sealing(
-        _mark(ends[0]), _mark(ends[1]), _WITHHELD if verdict.fault else guest.mark(verdict.key)
-    )
+    inner = _WITHHELD if verdict.fault else _guest_mark(verdict.evidence)
+    return Sealing(_mark(home.identity.public), _mark(keys.lineage_of(peer).current), inner)
+
+
+def _guest_mark(evidence: Evidence | None) -> bytes:
+    """Each end of attestation has its own, since the hub seals plain updates to its key itself."""
+    if evidence is None:
+        return b""
+    return guest.mark(evidence.key) or str(evidence.serial).encode()
 
 
 def _is_current(home: Home, tx: Transaction, peer: Row, row: Row) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from edge_agent.node import demand
+from edge_agent.node.messages import Evidence
 from edge_agent.views.outlook import Outlook
 from scheduler.times import iso
 
@@ -42,9 +43,11 @@ def _of_hub(outlook: Outlook) -> dict[str, Any] | None:
 
     from edge_agent.attestation import describe
 
-    platform, measurement = describe(tx.fact("own_evidence")[2])
-    ok = not approved.measurements or measurement in approved.demands().measurements
-    state = f"runs in {platform}, with the measurement {measurement}"
-    if not ok:
-        state = f"this hub {state}, which is not in attestation.measurements"
-    return {"ok": ok, "state": state, "platform": platform, "measurement": measurement}
+    home, evidence = outlook.home, Evidence(*tx.fact("own_evidence"))
+    platform, measurement = describe(evidence.evidence)
+    state, fault = f"runs in {platform}, with the measurement {measurement}", None
+    if approved.measurements:
+        fault = demand.judge(home, home.identity.first, evidence, [approved]).fault
+    if fault:
+        state = f"agents hold their updates: {fault}"
+    return {"ok": not fault, "state": state, "platform": platform, "measurement": measurement}

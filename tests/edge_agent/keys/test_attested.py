@@ -16,6 +16,7 @@ from edge_agent.node.messages import Evidence, Policy, Update, decode
 from edge_agent.roles import role_of
 from edge_agent.steering import change_setting
 from edge_agent.views import outbox as outbox_view
+from edge_agent.views.attestation import attestation
 from edge_agent.views.outlook import Outlook
 from edge_agent.views.status import status
 from edge_agent.worker import recipes
@@ -250,6 +251,66 @@ def test_a_hub_that_stops_attesting_gets_nothing_from_those_who_demand_it(tmp_pa
     assert bench.aggregate() == 1
     with strict.read() as tx:
         assert "no longer runs attested" in demand.verdict(strict, tx).fault
+
+
+@pytest.mark.parametrize("receipt_first", [False, True])
+def test_an_update_counts_though_its_agent_never_heard_of_the_key_that_took_it(
+    tmp_path, tsm, receipt_first
+):
+    bench = Bench(tmp_path)
+    agent = bench.agent()
+    for version in (1, 2):
+        tsm.conflicts = 3
+        start(bench, tsm)
+        send(bench, agent, bench.hub)
+        if receipt_first:
+            bench.carry(bench.hub, agent)
+        Attester(bench.hub, None).attend()
+        assert states(bench.hub)[-1] == "awaited"
+        exchange(bench, agent)
+        assert bench.aggregate() == version
+        exchange(bench, agent)
+    assert states(bench.hub) == [state for state, _ in outcomes(agent)] == ["counted"] * 2
+
+
+def test_a_new_grant_frees_an_agent_from_a_serial_that_the_hub_cannot_reach(bench, tsm):
+    hub, agent = bench.hub, bench.agent()
+    with hub.write() as tx:
+        tx.set_fact("evidence_serial", 2**40)  # as a wrong clock leaves it
+    start(bench, tsm)
+    exchange(bench, agent)
+    with hub.write() as tx:
+        tx.set_fact("evidence_serial", None)  # as a backup has it
+    start(bench, tsm)
+    send(bench, agent, hub)
+    exchange(bench, agent)
+    assert states(hub) == ["awaited"]
+    bench.enrol(agent)
+    exchange(bench, agent)
+    assert states(hub) == ["buffered"]
+
+
+@pytest.mark.parametrize(
+    ("other", "age", "why"),
+    [
+        ({}, 0, None),
+        ({}, 31 * DAY, "too old"),
+        ({"measurement": "77" * 48}, 0, "not an approved one"),
+        ({"policy": DEBUG_POLICY}, 0, "not safe from its host"),
+        ({"vendor": "another"}, 0, "not trusted"),
+    ],
+)
+def test_a_hub_says_when_its_agents_will_refuse_its_evidence(
+    bench, tsm, monkeypatch, other, age, why
+):
+    monkeypatch.setattr(Outlook, "running", True)
+    tsm.chip = SnpChip(**other)
+    start(bench, tsm)
+    bench.clock.advance(age)
+    with bench.hub.read() as tx:
+        shown = attestation(Outlook.of(bench.hub, tx))
+    assert shown["ok"] == (why is None)
+    assert (why or tsm.chip.measurement) in shown["state"]
 
 
 def test_a_demand_made_after_queueing_holds_what_waits(tmp_path, tsm):
