@@ -3,7 +3,8 @@
     succession: new signing key (32) | new exchange key (32) | signature (64)
 
 The key before signs each one, together with the whole lineage so far. A chain is public and proves
-itself, so it may come by any way and from anyone.
+itself, so it may come by any way and from anyone. It does not prove that the node holds the keys
+that it names: they may be another node's, so whatever is derived from them must name both ends.
 """
 
 from dataclasses import dataclass, replace
@@ -29,10 +30,7 @@ class Lineage:
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         """With no successions, these are the bytes of a public identity."""
-        lineage = cls(PublicIdentity.from_bytes(data[:PUBLIC_BYTES])).followed(data[PUBLIC_BYTES:])
-        if lineage.to_bytes() != data:
-            raise TransportError("a chain of keys repeats itself")
-        return lineage
+        return cls(PublicIdentity.from_bytes(data[:PUBLIC_BYTES])).followed(data[PUBLIC_BYTES:])
 
     @classmethod
     def of(cls, identity: Identity) -> Self:
@@ -106,11 +104,6 @@ class Lineage:
         longer = replace(self, chain=self.chain + succession)
         _ = longer.current  # Raises if its exchange key is unusable.
         return longer
-
-
-def current_identity(enrolled: PublicIdentity, chain: bytes) -> PublicIdentity:
-    """The keys that a node has now, by its first keys and its chain. Raises TransportError."""
-    return Lineage.from_bytes(enrolled.to_bytes() + chain).current
 
 
 def _split(chain: bytes) -> list[bytes]:

@@ -38,8 +38,7 @@ def follow(home: Home, tx: Transaction, peer: Row, successions: bytes) -> bool:
 
 def adopt(home: Home, tx: Transaction, peer: Row, lineage: Lineage) -> None:
     tx.update(schema.peers, {"node_id": peer.node_id}, chain=lineage.chain)
-    # A running link looks its peers' keys up again when this changes.
-    tx.set_fact("key_changes", tx.fact("key_changes", 0) + 1)
+    _note_change(tx)
     home.log(tx, "keys", f"{peer.name} rotated its keys to {lineage.current.fingerprint}")
 
 
@@ -47,7 +46,7 @@ def note_followed(tx: Transaction, peer: Row, generation: int) -> None:
     """The peer has used this generation of this node's keys, so it has left the earlier ones."""
     if generation > peer.followed:
         tx.update(schema.peers, {"node_id": peer.node_id}, followed=generation)
-        tx.set_fact("key_changes", tx.fact("key_changes", 0) + 1)
+        _note_change(tx)
 
 
 def erase_unneeded(home: Home, tx: Transaction) -> None:
@@ -64,6 +63,11 @@ def erase_unneeded(home: Home, tx: Transaction) -> None:
     if done := [each for each, at in left.items() if now.since(Instant(*at)) >= KEPT_AFTER_USE]:
         home.save_keys(rotation.erased_before(home.identity, max(done) + 1))
         home.log(tx, "keys", f"erased the secret keys up to generation {max(done)}")
+
+
+def _note_change(tx: Transaction) -> None:
+    """A running link then looks its peers' keys up again."""
+    tx.set_fact("key_changes", tx.fact("key_changes", 0) + 1)
 
 
 @lru_cache(maxsize=1024)

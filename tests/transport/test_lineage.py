@@ -3,7 +3,7 @@ import pytest
 from transport import rotation
 from transport.errors import TransportError
 from transport.identity import Identity
-from transport.lineage import SUCCESSION_BYTES, Lineage, current_identity
+from transport.lineage import SUCCESSION_BYTES, Lineage
 
 
 def generations(count):
@@ -17,7 +17,7 @@ def test_a_chain_leads_from_the_first_keys_to_the_newest_under_one_id():
     made = generations(4)
     first = made[0].public
     for identity in made:
-        assert current_identity(first, Lineage.of(identity).chain) == identity.public
+        assert Lineage.from_bytes(Lineage.of(identity).to_bytes()).current == identity.public
         assert identity.public.node_id == first.node_id
     assert len({each.public.signing_key for each in made}) == len(made)
     assert len({each.public.exchange_key for each in made}) == len(made)
@@ -31,7 +31,7 @@ def test_no_altered_cut_reordered_or_borrowed_chain_is_followed():
     bad += [chain[:-1], two, two + one, one + one, Lineage.of(generations(1)[1]).chain]
     for each in bad:
         with pytest.raises(TransportError):
-            current_identity(first.public, each)
+            Lineage.from_bytes(first.public.to_bytes() + each)
 
 
 def test_a_retired_key_cannot_name_a_second_successor():

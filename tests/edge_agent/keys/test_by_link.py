@@ -2,19 +2,24 @@
 
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 
 from edge_agent.node import emcon, keys, windows
 from edge_agent.simulator.host import Host
 from edge_agent.simulator.world import World
-from edge_agent.steering import set_paused
+from edge_agent.steering import change_setting, set_paused
 from edge_agent.worker import recipes
 from scheduler.emcon import SILENT
 from scheduler.units import DAY, HOUR
 from scheduler.windows import Radio, Repeating
 from tests.edge_agent.relay.steps import outcomes, queue
 from tests.support import rows, slots
+from transport.channel import herald, read_herald
+from transport.identity import Identity
+from transport.lineage import Lineage
+from transport.rotation import rotated
 
 LASTS = 300
 
@@ -138,3 +143,65 @@ def test_a_hub_restored_from_before_an_agents_rotation_follows_again(bench):
     queue(pair.agent.home)
     pair.run(DAY)
     assert outcomes(pair.agent.home) == [("counted", "it went into version 1")]
+
+
+def test_an_agent_restored_from_before_a_hubs_rotation_follows_again_by_courier(bench):
+    pair = Pair(bench)
+    database = pair.agent.home.paths.database
+    backup = database.read_bytes()
+    pair.rotate(pair.hub)
+    pair.run(2 * HOUR)
+    pair.agent.kill(power_cut=True)
+    database.write_bytes(backup)
+    pair.agent.boot()
+    queue(pair.agent.home)
+    pair.run(DAY)
+    assert {sender for sender, *_ in pair.sent} == {pair.agent}
+    bench.carry(pair.hub.home, pair.agent.home)
+    pair.agent.ring()
+    pair.run(DAY)
+    assert outcomes(pair.agent.home) == [("counted", "it went into version 1")]
+
+
+def test_forged_heralds_and_replays_get_no_answer_and_cost_no_disk(bench):
+    pair = Pair(bench)
+    hub, agent = pair.hub, pair.agent
+    recorded = []
+    for _ in range(2):
+        queue(agent.home)
+        pair.run(6 * HOUR)
+        recorded += [data for sender, _, data in pair.sent if sender is agent]
+        pair.rotate(agent)
+        pair.rotate(hub)
+    assert any(map(read_herald, recorded))
+    stranger = rotated(Identity.generate())
+    chain = Lineage.of(stranger).chain
+    forged = [
+        herald(claimed.public.node_id, piece)
+        for claimed in (stranger, agent.home.identity)
+        for piece in (chain, chain[:64], chain[64:], chain[:5], bytes(1152))
+    ]
+
+    def disk():
+        files = filter(Path.is_file, hub.home.paths.folder.rglob("*"))
+        return {path: path.read_bytes() for path in files}
+
+    pair.run(1)
+    before = disk()
+    for datagram in forged + recorded:
+        hub.receive(datagram, agent.address)
+    pair.run(60)
+    assert not pair.sent
+    assert disk() == before
+
+
+def test_a_demand_stops_a_transfer_that_has_begun(bench):
+    pair = Pair(bench)
+    queue(pair.agent.home, payload=random.Random(0).randbytes(60_000))
+    pair.run(HOUR + 10)
+    assert rows(pair.agent.home, "outbox", kind="update")[0].begun
+    change_setting(pair.agent.home, "attestation.measurements", "5a" * 48)
+    pair.agent.ring()
+    pair.run(DAY)
+    assert sum(len(data) for sender, _, data in pair.sent if sender is pair.agent) < 5000
+    assert not rows(pair.hub.home, "updates")
