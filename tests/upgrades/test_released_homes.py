@@ -1,5 +1,6 @@
 """Homes as a release left them: two versions in, with one update buffered at the hub, one queued,
-a run interrupted and a grant unused. Their keys and records were made up for this test."""
+a run interrupted and a grant unused. From schema 3 there is also an unread stick, written by the
+truck and the hub. Their keys and records were made up for this test."""
 
 import sqlite3
 import tarfile
@@ -15,6 +16,7 @@ from store import schema
 from tests.support import Bench, rows, settle, slots, train, weights
 
 NAMES = ("hub", "truck", "boat", "late")
+ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 
 
 def contents(path):
@@ -29,7 +31,7 @@ def contents(path):
         }
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name)
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
 def released(request, tmp_path):
     bench = Bench(tmp_path / "new")
     bench.folder = tmp_path / "released"
@@ -73,6 +75,23 @@ def test_the_fleet_goes_on_where_it_stopped(released, rotations):
         assert weights(agent).tobytes() == weights(released.hub).tobytes()
     assert [update.state for update in rows(released.hub, "updates")] == ["counted"] * 7
     assert rows(released.hub, "versions")[-1].score > 0.9
+
+
+@pytest.mark.parametrize("released", ARCHIVES[1:], indirect=True, ids=lambda path: path.name)
+@pytest.mark.parametrize("rotates", [None, "hub", "truck"])
+def test_a_stick_written_by_a_release_is_read_and_its_update_counts_once(released, rotates):
+    hub, truck = released.hub, released.home("truck")
+    if rotates:
+        keys.rotate({"hub": hub, "truck": truck}[rotates])
+    tallies = [courier.take_in(to, role_of(to), released.folder / "stick") for to in (hub, truck)]
+    assert [tally.faults for tally in tallies] == [[], []]
+    assert tallies[0].kinds["update"] == 1
+    released.carry(hub, truck)
+    assert not released.carry(truck, hub).faults
+    assert released.aggregate() == 3
+    released.carry(hub, truck)
+    assert [update.state for update in rows(hub, "updates")] == ["counted"] * 6
+    assert [row.state for row in rows(truck, "outbox", kind="update")] == ["counted"] * 3
 
 
 def test_an_update_queued_by_a_release_does_not_leave_once_attestation_is_demanded(released, cli):
