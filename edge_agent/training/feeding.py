@@ -82,6 +82,14 @@ class Feeder:
         )
         return self._cast(stacked), kept
 
+    def prepares_all(self, inputs: NDArray[Any]) -> bool:
+        """Whether `prepare`, given these together, makes each finite and of the right shape."""
+        assert self.recipe.prepare
+        with suppress(Exception):
+            prepared = torch.vmap(self.recipe.prepare, randomness="different")(torch.tensor(inputs))
+            return prepared.shape[1:] == self.shape and bool(prepared.isfinite().all())
+        return False
+
     def prepared(self, values: NDArray[Any]) -> Tensor:
         record = torch.from_numpy(np.asarray(values))
         if self.form.encoding == "image":

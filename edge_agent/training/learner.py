@@ -29,7 +29,9 @@ from store.transaction import Row
 # Features are computed ahead of need if this many runs would sample the average record once.
 _RUNS_AHEAD = 20
 _SCORED_AT_ONCE = 128
+_RESULTS_GATHERED = 64
 _TARGET_VALUES = 256
+_VALUES_ADMITTED_AT_ONCE = 1 << 20
 
 
 class _Judged(NamedTuple):
@@ -130,7 +132,7 @@ class RecipeLearner:
                 raise BadInput(f"unknown label {worst}: the model's classes are 0 to {outputs - 1}")
         if dataset.form.encoding == "array" and self.recipe.prepare is None:
             return feeder
-        for index in range(len(dataset)):
+        for index in _in_doubt(dataset, feeder):
             (values,) = dataset.inputs([index])
             with self.recipe.blamed(f"cannot prepare {dataset.name(index)}"):
                 record = feeder.prepared(np.array(values))
@@ -184,10 +186,14 @@ class RecipeLearner:
         weights.load_weights(parameters, torch.from_numpy(values))
         finite = all(bool(each.isfinite().all()) for each in parameters)
         found: list[_Judged] = []
+        settled = 0
         with self.recipe.blamed("failed to score a model"), evaluating(module):
             for inputs, targets in batches:
                 pieces = (torch.split(each, _SCORED_AT_ONCE) for each in (inputs, targets))
                 found += map(partial(self._judge, module), *pieces) if len(inputs) else []
+                if len(found) - settled >= _RESULTS_GATHERED:
+                    # Many small results would pin the freed activations between them in the heap.
+                    found[settled:], settled = [_gathered(found[settled:])], settled + 1
         nothing = torch.empty(0)
         losses, scores, labels, doubts = _gathered(found or [_Judged(*[nothing] * 4)])
         if not len(labels) == len(losses) > 0:
@@ -213,6 +219,16 @@ class RecipeLearner:
         scores = -losses if scores is None else scores.reshape(count, -1).float().mean(1)
         classes = _classes(output, targets) if self._classifies else None
         return _Judged(losses, scores, *classes or [losses[:0]] * 2)
+
+
+def _in_doubt(dataset: Dataset, feeder: Feeder) -> Iterator[int]:
+    """The records to prepare one by one: those of any batch that cannot be passed as a whole."""
+    widest = max(1, math.prod(dataset.form.input_shape), math.prod(feeder.shape or ()))
+    at_once = 1 + _VALUES_ADMITTED_AT_ONCE // widest
+    for start in range(0, len(dataset), at_once):
+        span = range(start, min(len(dataset), start + at_once))
+        if dataset.form.encoding != "array" or not feeder.prepares_all(dataset.inputs(span)):
+            yield from span
 
 
 def _gathered(parts: Sequence[_Judged]) -> _Judged:

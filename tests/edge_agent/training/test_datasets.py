@@ -194,3 +194,24 @@ def test_inputs_too_large_to_learn_from_are_pointed_out(bench):
     home, (x, y) = bench.agent(), blobs(50)
     assert bench.add(home, x, y)["advice"] is None
     assert "about 1,80" in bench.add(home, x + np.eye(8)[3] * 1803, y)["advice"]
+
+
+@pytest.mark.parametrize("body", ["record.log()", "record.log() if record.sum() > 0 else record"])
+def test_a_record_that_prepare_spoils_is_named(tmp_path, body):
+    bench = Bench(tmp_path, recipe_of("nn.Linear(8, 3)", f"def prepare(record): return {body}"))
+    home, (x, y) = bench.agent(), blobs(300)
+    x = abs(x) + 1
+    x[250, 3] = 0
+    with pytest.raises(BadInput, match="record 251 is not finite after"):
+        bench.add(home, x, y)
+    assert bench.add(home, x[:250], y[:250])["added"] == 250
+
+
+def test_scores_of_many_records_keep_their_order(tmp_path):
+    bench, (x, y) = Bench(tmp_path), blobs(20_000)
+    np.savez(tmp_path / "many.npz", x=x, y=y)
+    learner = recipes.learner_of(bench.hub)
+    dataset = read_dataset(learner.recipe, tmp_path / "many.npz", None, None)
+    values = np.r_[np.eye(3, 8).ravel(), 0, 0, 0].astype("f4")
+    scores = learner.score_dataset(values, dataset).scores
+    assert scores.tolist() == (x[:, :3].argmax(axis=1) == y).tolist()
