@@ -9,11 +9,13 @@ from edge_agent.settings import Settings, Training
 
 # How much noise a record's whole life may put on each weight, times the fourth root of their count.
 _LIFETIME_NOISE = 1.6
+# A small network has further to go with each weight, and a linear model hardly minds.
+_SMALL_MODEL, _MOST_BOLDNESS = 26_000, 2.5
 USUAL_AGENTS = 10
 _FEWEST_RUNS = 10
 # With plenty of records the noise stops setting the limit, and plain stability does.
 _LONGEST_STEP = 4.0
-_LONGEST_RUN = 12.0
+_LONGEST_RUN = 24.0
 _USUAL_NOISE_MULTIPLIER = 2.0
 
 
@@ -26,7 +28,8 @@ def planned_noise(settings: Settings, parameters: int) -> float:
     runs = max(_FEWEST_RUNS, settings.privacy.runs_per_record)
     # The hub's mean keeps 1/√n of the noise, so each of more agents may add more.
     crowd = max(1.0, (training.agents or 0) / USUAL_AGENTS)
-    return _LIFETIME_NOISE * math.sqrt(crowd / (runs * math.sqrt(parameters)))
+    boldness = min(_MOST_BOLDNESS, max(1.0, math.sqrt(_SMALL_MODEL / parameters)))
+    return boldness * _LIFETIME_NOISE * math.sqrt(crowd / (runs * math.sqrt(parameters)))
 
 
 def learning_rate(

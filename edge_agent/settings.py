@@ -94,7 +94,7 @@ class Training(Section):
 
 
 class Codec(Section):
-    uplink_step: Annotated[float, Field(ge=0.01, le=16)] = 5.0
+    uplink_step: Annotated[float, Field(ge=0.01, le=16)] = 4.0
     downlink_step: Annotated[float, Field(ge=0.01, le=16)] = 2.5
 
 

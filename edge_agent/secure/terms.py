@@ -13,6 +13,7 @@ _USUAL_BITS, _MOST_BITS = 5, 12
 # The most whose sum fits the usual bits, at one step each way.
 _LARGEST_COHORT = 2 ** (_USUAL_BITS - 1) - 1
 _SMALL_UPLOAD_BITS = 1 << 15
+_STEP_SHARE = 0.6
 # The hub chooses the usual count, so it must not be able to weigh all members but one to nothing.
 _LIGHTEST, _HEAVIEST = 0.5, 2.0
 
@@ -31,7 +32,7 @@ def upload_bytes(members: int, parameters: int) -> int:
 
 def step(settings: Settings, parameters: int) -> float:
     """Masked values do not compress, so a step as coarse as a plain update's would save nothing."""
-    multiple = settings.codec.uplink_step / 2 * small_model_share(parameters)
+    multiple = _STEP_SHARE * settings.codec.uplink_step * small_model_share(parameters)
     return multiple * rates.planned_noise(settings, parameters)
 
 
