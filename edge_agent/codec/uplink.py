@@ -26,6 +26,7 @@ _COARSENING = 1.2
 _OVERSHOOT = 0.58
 _FIRST_STEP = 2.0
 _FULL_STEP_SIZE, _FINEST_SHARE = 4096, 1 / 8
+_LARGE_SIZE, _LEAST_LARGE_SHARE = 32_768, 0.75
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,10 @@ def step_multiple(setting: float, parameters: int, carried: int) -> float:
 
     It starts fine and grows as the walk spreads, or the first few updates would be empty.
     """
-    return min(setting * small_model_share(parameters), _FIRST_STEP * math.sqrt(1 + carried))
+    # Each of many values learns less in a run, so more of what it learns would wait unsent.
+    large_model_share = max(_LEAST_LARGE_SHARE, min(1.0, (_LARGE_SIZE / parameters) ** (1 / 8)))
+    full = setting * small_model_share(parameters) * large_model_share
+    return float(min(full, _FIRST_STEP * math.sqrt(1 + carried)))
 
 
 def small_model_share(parameters: int) -> float:
