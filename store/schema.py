@@ -244,6 +244,7 @@ members = Table(
     Column("agents", Integer),
     Column("evidence_serial", Integer),
     Column("voucher", LargeBinary),
+    Column("upload_seconds", Float),
 )
 
 updates = Table(

@@ -7,7 +7,7 @@ from edge_agent.agent import deployment, downlink, evidence, policy, updates
 from edge_agent.codec.lattice import Point
 from edge_agent.codec.layout import Layout
 from edge_agent.errors import BadInput, Refused
-from edge_agent.node import demand, enrolment, keys, versions
+from edge_agent.node import demand, enrolment, keys, mail, versions
 from edge_agent.node.enrolment import Grant
 from edge_agent.node.home import Home, require_agent
 from edge_agent.settings import resolve
@@ -71,9 +71,9 @@ def take_grant(
 
     hub_id = lineage.first.node_id
     known = tx.fact("hub_id") == hub_id and tx.get(schema.peers, node_id=hub_id)
+    _require_no_less_secrecy(tx, authority, grant, same_hub=bool(known))
     if known and signer.first == (held_signer := downlink.signer(tx, known)).first:
         signer = held_signer if signer.begins(held_signer) else signer
-        _require_same_secrecy(tx, authority, grant)
     else:
         _leave_fleet(home, tx, "this agent joined another hub")
         _forget_models(tx)
@@ -126,11 +126,19 @@ def drop_waiting(home: Home, tx: Transaction, reason: str, **where: Any) -> None
         updates.abandon(home, tx, row, outbox.State.DROPPED, reason)
 
 
-def _require_same_secrecy(tx: Transaction, authority: PublicIdentity, grant: Grant) -> None:
-    """A hub's secrecy never changes, so such a grant was made by someone who wants it undone."""
-    pinned, granted = tx.fact("secure"), grant.secrecy and grant.secrecy.smallest_cohort
-    if granted != pinned or (pinned and authority.to_bytes() != tx.fact("authority")):
-        raise Refused("this grant would change the secure mode or enrolment key of the same hub")
+def _require_no_less_secrecy(
+    tx: Transaction, authority: PublicIdentity, grant: Grant, *, same_hub: bool
+) -> None:
+    """Whoever runs a secure hub could otherwise undo it all by handing over a new grant."""
+    pinned, granted = tx.fact("secure", 0), grant.secrecy.smallest_cohort if grant.secrecy else 0
+    other_key = pinned and authority.to_bytes() != tx.fact("authority")
+    if (same_hub and (granted != pinned or other_key)) or (granted and grant.charter):
+        raise Refused("this grant would change the secure mode or enrolment key of its hub")
+    if granted < pinned and mail.member(tx, tx.fact("hub_id")):
+        raise Refused(
+            "this agent is in a secure fleet, and this grant would hide its updates less; "
+            "to leave that fleet on purpose, run `init --new-keys` and enrol again"
+        )
 
 
 def _know_hub(home: Home, tx: Transaction, granted: Lineage) -> Row:

@@ -11,11 +11,9 @@ from edge_agent.codec import uplink
 from edge_agent.codec.uplink import Floats
 from edge_agent.node import messages
 from edge_agent.node.messages import Update
-from store import schema
-from store.outbox import State
 from store.transaction import Transaction
 
-_ROUNDS_UNDER_WAY = 4
+_FORESEEN = 0.8
 
 
 def move_ahead(tx: Transaction, weights: Floats) -> list[str]:
@@ -25,11 +23,8 @@ def move_ahead(tx: Transaction, weights: Floats) -> list[str]:
         weights += np.float32(uplink.ANTICIPATED) * kept.values
         tiers.append(kept.tier)
     # A secure round takes about two cycles more than a plain one.
-    last = updates.last_sequence(tx)
-    recent = tuple(range(last - _ROUNDS_UNDER_WAY + 1, last + 1))
-    for row in tx.all(schema.outbox, sequence=recent, state=(State.WAITING, State.DELIVERED)):
-        if row.plain_id is not None:
-            sent = messages.decode(Update, tx.blob(row.plain_id))
-            weights += uplink.restore(sent.step, sent.payload, len(weights))
-            tiers.append(sent.tier.value)
+    for row in updates.in_rounds(tx):
+        sent = messages.decode(Update, tx.blob(row.plain_id))
+        weights += uplink.restore(_FORESEEN * sent.step, sent.payload, len(weights))
+        tiers.append(sent.tier.value)
     return tiers

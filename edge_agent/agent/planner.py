@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
+from edge_agent.agent import updates
 from edge_agent.node import windows
 from edge_agent.node.home import Home, is_secure
 from edge_agent.privacy import ledger
@@ -16,6 +18,7 @@ from store.transaction import Row, Transaction
 
 MOST_WAITING_UPDATES = 2
 _RUNS_TIMED = 3
+_ROUNDS_IN_STEP, _MOST_DOUBLINGS = 3, 6
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,23 @@ def plan(home: Home, tx: Transaction, orders: Orders) -> Plan:
     if last and last.state == "running":
         return Plan(now.wall, f"is at step {last.steps_done} of {last.steps}")
 
-    wait = settings.training.min_interval - _age(Instant(*last.started), now) if last else 0.0
+    interval = settings.training.min_interval * 2 ** _fruitless_rounds(tx)
+    wait = interval - _age(Instant(*last.started), now) if last else 0.0
     usable = ((window.start, window.end) for window in windows.usable(windows.sources(tx), orders))
     planned = plan_run(now.wall + max(0.0, wait), run_seconds(tx, settings.training.steps), usable)
     when = "is due now" if planned.start <= now.wall else f"starts at {format_time(planned.start)}"
     return Plan(planned.start, when)
+
+
+def _fruitless_rounds(tx: Transaction) -> int:
+    """Uploads since one last counted, past the few usually under way. Each has spent a run."""
+    if not is_secure(tx):
+        return 0
+    last = updates.last_sequence(tx)
+    oldest = last - _ROUNDS_IN_STEP - _MOST_DOUBLINGS
+    recent = tx.all(schema.outbox, sequence=tuple(range(oldest + 1, last + 1)))
+    since_success = takewhile(lambda row: row.state != outbox.State.COUNTED, reversed(recent))
+    return max(0, sum(bool(row.settled_at) for row in since_success) - _ROUNDS_IN_STEP)
 
 
 def _age(then: Instant, now: Instant) -> float:

@@ -1,6 +1,6 @@
 """An agent's updates, from a finished run to their outcome."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from store.transaction import Row, Transaction
 from transport.bundle import BUNDLE_ID_BYTES
 
 NO_RUN = 0  # A relay trains nothing, so no block is charged for its sums.
+_ROUNDS_UNDER_WAY = 4
 _OUTCOME_PATIENCE = 7 * DAY
 _UNANSWERED = "its receipt came back, but no outcome has followed"
 
@@ -28,9 +29,12 @@ def queue(home: Home, tx: Transaction, run_id: int, update: Update) -> int:
     return mail.queue(home, tx, hub, update, details, update.base_version, update.sequence)
 
 
-def queue_unmasked(home: Home, tx: Transaction, run_id: int, update: Update, size: int) -> int:
+def queue_unmasked(
+    home: Home, tx: Transaction, run_id: int, update: Update, size: int, training: bytes
+) -> int:
     """Its payload is floats. It gets a number and a bundle, of about `size` bytes, when masked."""
     placeholder, details = home.random_bytes(BUNDLE_ID_BYTES), _details(run_id, update)
+    details["training"] = training
     entry = home.clock().wall, tx.fact("hub_id"), "update", placeholder, b"", details
     plain_id = tx.add_blob(messages.encode(update))
     number = outbox.add(tx, *entry, update.base_version, plain_id=plain_id)
@@ -59,6 +63,13 @@ def fill(
     )
     tx.drop_blob(row.plain_id)
     sealing.seal_again(home, tx, hub, tx.get(schema.outbox, id=row.id))
+
+
+def in_rounds(tx: Transaction) -> Sequence[Row]:
+    """Masked updates that await their outcome. Any older than the last few have lost theirs."""
+    last, states = last_sequence(tx), (State.WAITING, State.DELIVERED)
+    recent = tuple(range(last - _ROUNDS_UNDER_WAY + 1, last + 1))
+    return [row for row in tx.all(schema.outbox, sequence=recent, state=states) if row.plain_id]
 
 
 def last_sequence(tx: Transaction) -> int:

@@ -50,7 +50,7 @@ def import_bundles(context: typer.Context, media: Media) -> None:
         say("Nothing here is new." if tally.seen_before else empty)
     for fault in tally.faults:
         say(fault, "skipped ", sys.stderr)
-    if tally.kinds.keys() & {"update", "model", "report"}:
+    if tally.kinds.keys() & {"update", "model", "report", "offer", "shares"}:
         say(in_worker(context, "Acting on it", "after_courier"))
     if tally.faults:
         say(
@@ -61,6 +61,7 @@ def import_bundles(context: typer.Context, media: Media) -> None:
 
 
 def _listed(kinds: Counter[str]) -> str:
-    return ", ".join(
-        count(amount, kind.removesuffix("s")) for kind, amount in sorted(kinds.items())
-    )
+    nouns = {
+        kind: "share release" if kind == "shares" else kind.removesuffix("s") for kind in kinds
+    }
+    return ", ".join(count(amount, nouns[kind]) for kind, amount in sorted(kinds.items()))

@@ -27,7 +27,7 @@ def status(
     as_json: Json = False,
 ) -> None:
     """The open round, each agent, and the latest alerts."""
-    from edge_agent.views.fleet import fleet
+    from edge_agent.views.fleet import describe_round, fleet
 
     with looking(context) as outlook:
         fields = fleet(outlook, name)
@@ -36,15 +36,12 @@ def status(
     score = "".join(
         f", with held-out {key} {value:.3f}" for key, value in (fields["holdout"] or {}).items()
     )
-    current, agents = fields["round"], fields["agents"]
-    closing = f", until {short_time(current['closes_at'])}" if current["closes_at"] else ""
+    agents = fields["agents"]
     say(f"Version {fields['version']} is the newest{score}.")
-    for each in (secure := fields["secure_rounds"] or []):
-        until = f", until {short_time(each['moves_at'])}" if each["moves_at"] else ""
-        say(f"Round {each['number']} {each['state']}{until}.")
-    if not (secure and secure[-1]["moves_at"]):
-        held = count(current["updates"], "update")
-        say(f"The round holds {held} and {current['state']}{closing}.")
+    for each in fields["secure_rounds"] or ():
+        if not each["moves_at"]:
+            say(f"Round {each['number']} {each['state']}.")
+    say(describe_round(fields))
     if agents:
         print()
         print_table(_HEADINGS, (row for agent in agents for row in _rows(agent)))

@@ -60,6 +60,8 @@ def init(
     hub = in_worker(context, "Building the model", "found", settings=settings, label=label, **files)
     say(f"Made a hub for a model of {count(hub['parameters'], 'parameter')}.")
     say(f"Its fingerprint is {hub['fingerprint']}.")
+    if hub["secure"]:
+        say(f"Its rounds are secure. Keep {authority} from whoever runs this hub.")
     if hub["gap"]:
         say(f"Versions will be checked, but {hub['gap']}.", "! ")
     say("Next: `hub enroll` each agent's request, and `run`.")

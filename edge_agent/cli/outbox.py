@@ -32,6 +32,8 @@ def list_bundles(
     as_json: Json = False,
 ) -> None:
     """What waits, in sending order, and why."""
+    from edge_agent.node.home import is_secure
+    from edge_agent.secure import progress
     from edge_agent.views import outbox as view
     from edge_agent.views.relay import relay
 
@@ -39,8 +41,11 @@ def list_bundles(
         rows = view.waiting(outlook) + (view.history(outlook, _HISTORY_SHOWN) if history else [])
         to = ["to"] if outlook.is_hub else []
         relaying = relay(outlook) if outlook.is_relay else None
+        under_way = progress.under_way(outlook.tx) if is_secure(outlook.tx) else []
     if as_json:
         return print_json(rows)
+    for sentence in under_way:
+        say(f"{sentence[0].upper()}{sentence[1:]}.")
     if relaying:
         say(f"{describe_relaying(relaying)}.")
     if not rows:

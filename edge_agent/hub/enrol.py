@@ -101,8 +101,9 @@ def enrol(
                 before = tx.get(schema.members, peer_id=agent.node_id).speaks_for
                 most = speaks_for or before or 1
                 tx.update(schema.members, {"peer_id": agent.node_id}, speaks_for=most)
-        for _, lineage, _ in asking if is_secure(tx) else ():
-            voucher = enrolment.make_voucher(authority, home.identity.public.node_id, lineage.first)
+        for name, lineage, _ in asking if is_secure(tx) else ():
+            hub_id = home.identity.public.node_id
+            voucher = enrolment.make_voucher(authority, hub_id, name, lineage.first)
             tx.update(schema.members, {"peer_id": lineage.first.node_id}, voucher=voucher)
         folder.mkdir(parents=True, exist_ok=True)
         grant = _grant(home, tx)

@@ -1,5 +1,6 @@
 """The two files of enrolment: an agent's request, and the grant that answers it."""
 
+import hashlib
 import math
 import os
 import re
@@ -23,6 +24,7 @@ _LARGEST_REQUEST = 4096 + MOST_SUCCESSIONS * SUCCESSION_BYTES
 _RELAY_MARK = b" relay"
 _CHARTER_CONTEXT = b"charter"
 _VOUCHER_CONTEXT = b"roster"
+_WHO_BYTES = 8
 _NAME = re.compile(r"[^\W_][\w.-]{0,39}")
 
 
@@ -131,16 +133,19 @@ def signer_of(grant: Grant) -> Lineage:
     return top
 
 
-def make_voucher(authority: Identity, hub_id: bytes, member: PublicIdentity) -> bytes:
-    """For its first keys. It names the hub, since one enrolment key may serve several."""
-    return authority.sign(_VOUCHER_CONTEXT, hub_id + member.to_bytes())
+def make_voucher(authority: Identity, hub_id: bytes, name: str, member: PublicIdentity) -> bytes:
+    """For its first keys at this hub. A hash of its name ties these to any that replace them."""
+    who = hashlib.sha256(hub_id + name.casefold().encode()).digest()[:_WHO_BYTES]
+    return who + authority.sign(_VOUCHER_CONTEXT, hub_id + who + member.to_bytes())
 
 
-def check_voucher(authority: PublicIdentity, hub_id: bytes, seat: Seat) -> None:
+def vouched_name(authority: PublicIdentity, hub_id: bytes, seat: Seat) -> bytes:
+    who, signature = seat.voucher[:_WHO_BYTES], seat.voucher[_WHO_BYTES:]
     try:
-        authority.verify(_VOUCHER_CONTEXT, hub_id + seat.lineage[:PUBLIC_BYTES], seat.voucher)
+        authority.verify(_VOUCHER_CONTEXT, hub_id + who + seat.lineage[:PUBLIC_BYTES], signature)
     except TransportError:
         raise BadInput("its roster has keys that the enrolment key does not vouch for") from None
+    return who
 
 
 def make_grant(authority: Identity, agent: PublicIdentity, grant: Grant) -> bytes:

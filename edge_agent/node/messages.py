@@ -138,15 +138,19 @@ class Evidence(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """An update waits to be masked, and `runs_left` counts it."""
+    """An update waits to be masked, and `runs_left` counts it.
+
+    `upload_seconds` is how long it takes to leave, and None for an agent that has only a courier.
+    """
 
     last_sequence: Whole
     records: Annotated[Whole, Field(ge=1)]
     runs_left: Whole
+    upload_seconds: Annotated[Finite, Field(ge=0)] | None
 
 
 class Seat(NamedTuple):
-    """A member's keys, and the enrolment key's signature on the first of them."""
+    """A member's keys, and the enrolment key's word for the first of them."""
 
     lineage: bytes
     voucher: bytes
@@ -164,6 +168,7 @@ class Descriptor(NamedTuple):
     model: Whole
     model_digest: bytes
     oldest_base: Whole
+    training: bytes  # the digest of the settings that every update in it was made under
 
 
 class Invitation(NamedTuple):
@@ -182,7 +187,7 @@ class Witness(NamedTuple):
     envelope: bytes
 
 
-class Tally(NamedTuple):
+class Roll(NamedTuple):
     """Who uploaded. It asks for shares, and each member decides from it which ones."""
 
     descriptor: Descriptor
@@ -200,9 +205,17 @@ class Receipt(NamedTuple):
     bundle_ids: list[bytes]
 
 
-_Secure = Offer | Invitation | Tally | Shares
+_Secure = Offer | Invitation | Roll | Shares
 Message = Update | Model | Outcomes | Report | Schedule | Policy | Evidence | Receipt | _Secure
 KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
+
+
+# An EMCON level that let uploads go without their shares would spend budget for nothing.
+_GOES_WITH = {"offer": "update", "shares": "update", "invitation": "model", "roll": "model"}
+
+
+def emcon_kind(kind: str) -> str:
+    return _GOES_WITH.get(kind, kind)
 
 
 def kind_of(message: Message) -> str:

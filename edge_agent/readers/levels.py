@@ -10,8 +10,7 @@ from edge_agent.readers.settings import read_toml
 from edge_agent.settings import Duration, Section, Size, Word, normalised, validated
 from scheduler.emcon import RESTRICTED, Level, Mode
 
-_SECURE_KINDS = ("offer", "invitation", "tally", "shares")
-KINDS = ("update", "model", "outcomes", "policy", "report", "schedule", *_SECURE_KINDS, "evidence")
+KINDS = ("update", "model", "outcomes", "policy", "report", "schedule", "evidence")
 
 
 def _kinds(value: Any) -> tuple[str, ...]:

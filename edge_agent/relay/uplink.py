@@ -48,6 +48,8 @@ def due_at(home: Home, tx: Transaction, orders: Orders) -> float:
 
 def pass_up(home: Home, held_out: HeldOut | None, *, forced: bool) -> list[int]:
     """Returns what it put in the outbox. The caller holds the work lock."""
+    if home.guest:  # Its host can write the store, and so make it look like a relay.
+        raise Refused("an attested hub cannot act as a relay, which stores sums in the clear")
     orders = home.orders.read().orders
     with home.read() as tx:
         settings = home.settings(tx).aggregation

@@ -19,7 +19,7 @@ from store import schema
 from store.transaction import Row, Transaction
 
 _UPLOAD_PATIENCE, _SHARES_PATIENCE = 3, 10  # times the fleet's rhythm
-_GRACE_SHARE = 1 / 24  # of `aggregation.max_wait`
+_GRACE_SHARE = 1 / 48  # of `aggregation.max_wait`
 
 
 class Phase(StrEnum):
@@ -39,10 +39,17 @@ class Timing(NamedTuple):
     max_wait: float
     rhythm: float
 
-    @property
-    def grace(self) -> float:
-        """For an upload that is already on its way."""
-        return _GRACE_SHARE * self.max_wait
+    def to_upload(self, member: Row) -> tuple[float, float]:
+        """Seconds that a member needs to act on an invitation, and then for its upload to come."""
+        if member.upload_seconds is None:
+            trip = max(self.max_wait, member.usual_gap or 0.0)
+            return 1.5 * trip, trip  # A courier may take it only on the visit after.
+        grace = _GRACE_SHARE * self.max_wait
+        return grace, grace + member.upload_seconds
+
+    def is_too_slow(self, member: Row) -> bool:
+        """Its cohort would have to wait for it in every round."""
+        return sum(self.to_upload(member)) > _UPLOAD_PATIENCE * self.rhythm
 
     def wall(self, then: Sequence[Any]) -> float:
         return self.now.wall - self.now.since(Instant(*then))
@@ -55,6 +62,7 @@ class Cohort:
     row: Row
     seats: Sequence[Row]
     taken: dict[int, Row]
+    gaps: list[float]
     last_withdrawn: int | None
 
     @classmethod
@@ -63,7 +71,8 @@ class Cohort:
         seated = (seat for seat in seats if seat.update_id is not None)
         taken = {seat.place: tx.get(schema.updates, id=seat.update_id) for seat in seated}
         withdrawn = tx.find(schema.versions, withdrawn=True)
-        return cls(row, seats, taken, withdrawn and withdrawn.number)
+        gaps = [tx.get(schema.members, peer_id=seat.peer_id).usual_gap or 0.0 for seat in seats]
+        return cls(row, seats, taken, gaps, withdrawn and withdrawn.number)
 
     @cached_property
     def descriptor(self) -> Descriptor:
@@ -106,25 +115,32 @@ class Cohort:
 
     def moves_at(self, timing: Timing) -> float:
         """When it will be closed to uploads, unmasked or given up, if nothing more arrives."""
-        began = timing.wall(self.row.began)
         if self.row.phase == Phase.UNMASKING:
             if self.is_spoilt or self.can_unmask or self.row.tried == len(self.seats):
                 return timing.now.wall
-            return began + _SHARES_PATIENCE * timing.rhythm
+            return timing.wall(self.row.began) + _SHARES_PATIENCE * self.rhythm(timing)
         if self.is_outdated or len(self.uploads) == len(self.seats):
             return timing.now.wall
-        if not self.is_quorate:
-            return began + _UPLOAD_PATIENCE * timing.rhythm
-        arrivals = sorted(timing.wall(update.received) for update in self.uploads.values())
-        return max(began + timing.max_wait, arrivals[self.threshold - 1] + timing.grace)
+        # Whoever was invited may already have spent an update on it.
+        invited = (seat.told for seat in self.seats if seat.told and not seat.update_id)
+        return max([self._invites_until(timing), *(timing.wall(at) + due for at, due in invited)])
 
-    def takes_uploads_for(self, timing: Timing) -> float:
-        """Seconds in which a member may begin one, and expect it to arrive in time."""
-        left = self.moves_at(timing) - timing.now.wall - timing.grace / 2
-        if self.is_quorate:
-            return left
+    def invitation(self, member: Row, timing: Timing) -> tuple[float, float] | None:
+        """Seconds in which a member may begin an upload, and in which that would have arrived."""
+        if self.is_outdated or timing.now.wall >= self._invites_until(timing):
+            return None
+        least, underway = timing.to_upload(member)
         planned = timing.wall(self.row.began) + timing.max_wait - timing.now.wall
-        return min(left, max(planned, timing.grace) - timing.grace / 2)
+        lasts = max(least, planned - underway)
+        return lasts, lasts + underway
+
+    def rhythm(self, timing: Timing) -> float:
+        """How long it takes to hear from as many members as the threshold."""
+        return max(timing.rhythm, sorted(self.gaps)[self.threshold - 1])
+
+    def _invites_until(self, timing: Timing) -> float:
+        wait = timing.max_wait if self.is_quorate else _UPLOAD_PATIENCE * self.rhythm(timing)
+        return timing.wall(self.row.began) + wait
 
 
 def open_cohorts(tx: Transaction, **where: object) -> list[Cohort]:

@@ -1,4 +1,4 @@
-"""A secure hub's mail: offers, uploads and shares come in; invitations and tallies go out."""
+"""A secure hub's mail: offers, uploads and shares come in; invitations and rolls go out."""
 
 import math
 
@@ -7,13 +7,15 @@ from edge_agent.hub import intake
 from edge_agent.hub.role import HubRole
 from edge_agent.node import mail
 from edge_agent.node.home import Home
-from edge_agent.node.messages import Invitation, Masking, Message, Offer, Shares, Tally, Update
-from edge_agent.secure import cohorts, protocol, rosters
+from edge_agent.node.messages import Invitation, Masking, Message, Offer, Roll, Shares, Update
+from edge_agent.node.versions import layout_of
+from edge_agent.secure import cohorts, protocol, ring, rosters
 from edge_agent.secure.cohorts import Cohort, Phase
 from edge_agent.secure.protocol import Round
 from scheduler.emcon import Orders
 from store import schema
 from store.transaction import Row, Transaction
+from transport.bundle import HPKE_BYTES
 
 
 class SecureHubRole(HubRole):
@@ -42,31 +44,35 @@ class SecureHubRole(HubRole):
 
 
 def _tell(home: Home, tx: Transaction, peer: Row, seat: Row) -> None:
-    cohort, lasts = Cohort.of(tx, tx.get(schema.cohorts, id=seat.cohort_id)), 0.0
+    cohort = Cohort.of(tx, tx.get(schema.cohorts, id=seat.cohort_id))
+    member, timing = tx.get(schema.members, peer_id=peer.node_id), rosters.timing(home, tx)
     message: Message
     if cohort.row.phase == Phase.UNMASKING:
         uploaded = (each for each in cohort.seats if each.masking)
         witnesses = [protocol.witness(s.place, Masking(*s.masking), seat.place) for s in uploaded]
-        message = Tally(cohort.descriptor, witnesses)
-    elif seat.update_id or (lasts := cohort.takes_uploads_for(rosters.timing(home, tx))) <= 0:
-        return
-    else:
+        message, due = Roll(cohort.descriptor, witnesses), cohort.rhythm(timing)
+    elif member.runs_left is not None and (seconds := cohort.invitation(member, timing)):
         mail.supersede(home, tx, peer, "invitation")
-        message = Invitation(cohort.descriptor, lasts)
+        message, due = Invitation(cohort.descriptor, seconds[0]), seconds[1]
+    else:
+        return
     mail.queue(home, tx, peer, message, {"round": seat.cohort_id, "updates": []})
-    tx.update(schema.seats, _key(seat), told=[home.clock(), lasts])
+    tx.update(schema.seats, _key(seat), told=[home.clock(), due])
 
 
 def _take_offer(home: Home, tx: Transaction, peer: Row, offer: Offer) -> None:
     if tx.find(schema.updates, peer_id=peer.node_id, sequence=offer.last_sequence + 1):
         return  # That update has overtaken its offer.
     intake.note_report(home, tx, tx.get(schema.members, peer_id=peer.node_id))
-    claims = {"records": offer.records, "runs_left": offer.runs_left}
+    claims: dict[str, object] = {"records": offer.records, "runs_left": offer.runs_left}
+    claims["upload_seconds"] = offer.upload_seconds
     tx.update(schema.members, {"peer_id": peer.node_id}, **claims)
     timing = rosters.timing(home, tx)
     for seat in tx.all(schema.seats, peer_id=peer.node_id):
         collecting = tx.find(schema.cohorts, id=seat.cohort_id, phase=Phase.COLLECTING)
-        if collecting and seat.told and timing.wall(seat.told[0]) + seat.told[1] <= timing.now.wall:
+        is_owed = seat.update_id is None if collecting else seat.shares is None
+        # It is here, and its answer is overdue, so it is told again.
+        if is_owed and seat.told and timing.wall(seat.told[0]) + seat.told[1] <= timing.now.wall:
             tx.update(schema.seats, _key(seat), told=None)
 
 
@@ -81,6 +87,11 @@ def _take_upload(home: Home, tx: Transaction, peer: Row, update: Update) -> None
         if seat is None or seat.update_id:
             raise BadInput("it came after its round had closed, and stays masked")
         descriptor = Cohort.of(tx, tx.get(schema.cohorts, id=seat.cohort_id)).descriptor
+        size = ring.packed_size(layout_of(tx).parameters, descriptor.bits)
+        if len(update.payload) != size + HPKE_BYTES * bool(update.confined):
+            raise BadInput("its size does not fit its round")
+        if update.base_version < descriptor.oldest_base:
+            raise BadInput("its base is older than its round allows")
         protocol.check_upload(Round.of(descriptor), seat.place, update.masking)
     except BadInput as fault:
         intake.conclude(home, tx, row, "refused", str(fault), told=False)

@@ -1,6 +1,7 @@
 """An agent in a secure fleet: its update waits unmasked, and leaves only masked for one round."""
 
-from dataclasses import dataclass
+import math
+from itertools import islice
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from edge_agent.agent import updates
 from edge_agent.agent.role import AgentRole
 from edge_agent.codec import planes, uplink
 from edge_agent.errors import BadInput
-from edge_agent.node import demand, mail, messages
+from edge_agent.node import demand, mail, messages, windows
 from edge_agent.node.home import Home
 from edge_agent.node.messages import (
     SHORT_HASH_BYTES,
@@ -16,31 +17,27 @@ from edge_agent.node.messages import (
     Invitation,
     Message,
     Offer,
+    Roll,
     Shares,
-    Tally,
     Update,
 )
+from edge_agent.node.versions import layout_of
 from edge_agent.privacy import ledger
 from edge_agent.secure import protocol, terms
+from edge_agent.secure.progress import invitation
 from edge_agent.secure.protocol import Round
 from edge_agent.tiers import strictest_tier
 from scheduler.clock import Instant
-from scheduler.units import HOUR
+from scheduler.units import DAY, HOUR
 from store import outbox, schema
 from store.outbox import State
 from store.transaction import Row, Transaction
 from transport.identity import PublicIdentity
 from transport.rotation import openers
 
+_WINDOWS_FORESEEN, _GOODPUT = 100, 0.8
 # While an update waits it is offered again, so that the hub goes on expecting it.
 _OFFERED_AT_LEAST_EVERY, _OFFERED_AT_MOST_EVERY = 6 * HOUR, 10.0
-
-
-@dataclass(frozen=True)
-class Invited:
-    descriptor: Descriptor
-    received: Instant
-    lasts: float
 
 
 class MemberRole(AgentRole):
@@ -48,7 +45,7 @@ class MemberRole(AgentRole):
         match message:
             case Invitation():
                 _take_invitation(self._home, tx, message)
-            case Tally():
+            case Roll():
                 _answer(self._home, tx, peer, message)
             case _:
                 super().accept(tx, peer, message)
@@ -56,17 +53,17 @@ class MemberRole(AgentRole):
     def prepare(self, tx: Transaction, peer: Row) -> None:
         """An update is used in one round only, so it is masked only once it can leave."""
         super().prepare(tx, peer)
-        held_back = demand.verdict(self._home, tx).fault
-        invited = None if held_back else _invited(self._home, tx)
+        if demand.verdict(self._home, tx).fault:
+            return
+        descriptor = invitation(self._home, tx)
         for row in updates.unmasked(tx):
-            if invited is None:
-                _offer(self._home, tx, peer, row)
-            elif row.base_version < invited.descriptor.oldest_base:
-                reason = f"its base, version {row.base_version}, is too old or was rolled back"
+            if reason := descriptor and _expiry(tx, row, descriptor):
                 updates.abandon(self._home, tx, row, State.EXPIRED, reason)
                 continue
+            if descriptor and row.details["training"] == descriptor.training:
+                _mask(self._home, tx, peer, row, descriptor)
             else:
-                _mask(self._home, tx, peer, row, invited.descriptor)
+                _offer(self._home, tx, peer, row)
             break
 
     def delivered(self, tx: Transaction, row: Row) -> None:
@@ -81,8 +78,8 @@ def _read(tx: Transaction, descriptor: Descriptor) -> Round:
     return Round.vouched(descriptor, authority, tx.fact("hub_id"), tx.fact("secure"))
 
 
-def _take_invitation(home: Home, tx: Transaction, invitation: Invitation) -> None:
-    descriptor, declined = invitation.descriptor, None
+def _take_invitation(home: Home, tx: Transaction, invited: Invitation) -> None:
+    descriptor, declined = invited.descriptor, None
     try:
         round_ = _read(tx, descriptor)
         round_.seat_of(home.identity.public)
@@ -93,19 +90,19 @@ def _take_invitation(home: Home, tx: Transaction, invitation: Invitation) -> Non
         declined = f"this agent refused round {descriptor.number}, because {fault}"
         home.log(tx, "refused", declined)
     else:
-        if tx.find(schema.descriptors, digest=round_.digest, masked=True):
-            return
-    kept = [messages.encode(descriptor), home.clock(), invitation.lasts]
+        if tx.find(schema.descriptors, digest=round_.digest):
+            return  # It has masked for this round, or knows it to be closed.
+    kept = [messages.encode(descriptor), home.clock(), invited.lasts]
     tx.set_fact("invitation", None if declined else kept)
     tx.set_fact("declined", declined)
 
 
-def _invited(home: Home, tx: Transaction) -> Invited | None:
-    """An upload for a round that has closed would be wasted, so an invitation lapses."""
-    if (kept := tx.fact("invitation")) is None:
-        return None
-    invited = Invited(messages.decode(Descriptor, kept[0]), Instant(*kept[1]), kept[2])
-    return invited if 0 <= home.clock().since(invited.received) < invited.lasts else None
+def _expiry(tx: Transaction, row: Row, descriptor: Descriptor) -> str | None:
+    if row.base_version < descriptor.oldest_base:
+        return f"its base, version {row.base_version}, is too old or was rolled back"
+    in_force = terms.training_digest(tx.fact("policy"))
+    is_outdated = row.details["training"] not in (descriptor.training, in_force)
+    return "the fleet's training settings have changed since it was made" if is_outdated else None
 
 
 def _offer(home: Home, tx: Transaction, hub: Row, row: Row) -> None:
@@ -119,8 +116,23 @@ def _offer(home: Home, tx: Transaction, hub: Row, row: Row) -> None:
         return
     mail.supersede(home, tx, hub, "offer")
     records, last = tx.get(schema.runs, id=row.details["run"]).records, updates.last_sequence(tx)
-    mail.queue(home, tx, hub, Offer(last, records, ledger.most_runs_left(tx, settings.privacy) + 1))
+    runs_left = ledger.most_runs_left(tx, settings.privacy) + 1
+    size = terms.upload_bytes(terms.largest_cohort(tx.fact("secure")), layout_of(tx).parameters)
+    mail.queue(home, tx, hub, Offer(last, records, runs_left, _seconds_to_send(home, tx, size)))
     tx.set_fact("offered", [row.id, now])
+
+
+def _seconds_to_send(home: Home, tx: Transaction, size: float) -> float | None:
+    """From the start of a contact, and None with no window in sight."""
+    orders, began = home.orders.read().orders, None
+    for window in islice(windows.usable(windows.sources(tx), orders), _WINDOWS_FORESEEN):
+        start = max(window.start, orders.anchor.wall)
+        began = start if began is None else began
+        room, ends = _GOODPUT * windows.capacity(window, orders), min(window.end, start + DAY)
+        if size <= room or math.isinf(window.end):
+            return start - began + (ends - start) * size / max(room, 1.0)
+        size -= room
+    return began and ends - began
 
 
 def _mask(home: Home, tx: Transaction, hub: Row, row: Row, descriptor: Descriptor) -> None:
@@ -148,19 +160,20 @@ def _mask(home: Home, tx: Transaction, hub: Row, row: Row, descriptor: Descripto
     home.log(tx, "secure", f"update {row.id} was masked for round {descriptor.number}")
 
 
-def _answer(home: Home, tx: Transaction, hub: Row, tally: Tally) -> None:
+def _answer(home: Home, tx: Transaction, hub: Row, roll: Roll) -> None:
     """Shares for two sets of uploaders could add up to one member's masks, so the first binds."""
-    number, uploaders = tally.descriptor.number, [each.seat for each in tally.witnesses]
+    # With their summaries, since a member that was restored from a copy may have masked twice.
+    number, uploaders = roll.descriptor.number, [[w.seat, w.summary] for w in roll.witnesses]
     try:
-        round_ = _read(tx, tally.descriptor)
+        round_ = _read(tx, roll.descriptor)
         earlier = tx.find(schema.descriptors, digest=round_.digest)
         if earlier and earlier.uploaders not in (None, uploaders):
             raise BadInput("it names a second set of uploaders")
-        released = protocol.release(round_, openers(home.identity).values(), tally.witnesses)
+        released = protocol.release(round_, openers(home.identity).values(), roll.witnesses)
     except BadInput as fault:
         raise BadInput(f"no shares are released for round {number}, because {fault}") from None
     tx.put(schema.descriptors, digest=round_.digest, uploaders=uploaders)
-    if (invited := tx.fact("invitation")) and invited[0] == messages.encode(tally.descriptor):
+    if (invited := tx.fact("invitation")) and invited[0] == messages.encode(roll.descriptor):
         tx.set_fact("invitation", None)
     mail.queue(home, tx, hub, Shares(round_.digest, released), {"round": number})
     home.log(tx, "secure", f"released shares for the {len(uploaders)} uploaders of round {number}")

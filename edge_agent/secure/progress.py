@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from edge_agent.node import messages
 from edge_agent.node.home import Home, is_hub, is_secure
+from edge_agent.node.messages import Descriptor
+from scheduler.clock import Instant
 from store import outbox, schema
 from store.outbox import State
-from store.transaction import Row, Transaction
+from store.transaction import Transaction
 
 _ENDED_SHOWN, _NAMES_SHOWN = 3, 6
 
@@ -15,22 +18,61 @@ def summary(home: Home, tx: Transaction) -> list[str] | None:
     if not is_secure(tx):
         return None
     if is_hub(tx):
-        unfinished = [each for each in rounds(home, tx) if each["moves_at"]]
-        return [f"round {each['number']} {each['state']}" for each in unfinished] or [
-            idle(home, tx)
-        ]
-    states = (*outbox.PENDING, State.DELIVERED)
-    recent = reversed(tx.latest(schema.outbox, _NAMES_SHOWN, kind="update", state=states))
-    lines = [_of_update(tx, row) for row in recent]
-    for row in outbox.pending(tx, kind="shares"):
-        lines.append(f"round {row.details['round']} waits for this agent's shares to leave")
+        unfinished = (each for each in rounds(home, tx) if each["moves_at"])
+        lines = [f"round {each['number']} {each['state']}" for each in unfinished]
+        return (lines or [idle(home, tx)]) + too_slow(home, tx)
+    lines = under_way(tx)
+    for row in outbox.pending(tx, kind=("update", "shares")):
+        if not outbox.is_unmasked(row):
+            lines.append(f"round {row.details['round']} waits for bundle {row.id} to leave")
+        elif row.state == State.WAITING:
+            lines.append(f"update {row.id} {why_unmasked(home, tx)}")
     return lines or ["no update is in a round"]
 
 
-def why_unmasked(tx: Transaction) -> str:
+def under_way(tx: Transaction) -> list[str]:
+    """Of a member's updates that have left."""
+    from edge_agent.agent import updates
+
+    def awaited(number: int) -> str:
+        answered = tx.latest(schema.outbox, _ENDED_SHOWN, kind="shares")
+        return "shares" if any(row.details["round"] == number for row in answered) else "uploads"
+
+    delivered = (row for row in updates.in_rounds(tx) if row.state == State.DELIVERED)
+    numbers = {row.id: row.details["round"] for row in delivered}
+    return [
+        f"update {update} is in round {number}, which waits for other members' {awaited(number)}"
+        for update, number in numbers.items()
+    ]
+
+
+def invitation(home: Home, tx: Transaction) -> Descriptor | None:
+    """An upload for a round that has closed would be wasted, so an invitation lapses."""
+    if (kept := tx.fact("invitation")) is None:
+        return None
+    descriptor, received, lasts = kept
+    is_valid = 0 <= home.clock().since(Instant(*received)) < lasts
+    return messages.decode(Descriptor, descriptor) if is_valid else None
+
+
+def why_unmasked(home: Home, tx: Transaction) -> str:
     if declined := tx.fact("declined"):
         return f"waits to be masked, and {declined}"
+    if descriptor := invitation(home, tx):
+        return f"waits to be masked for round {descriptor.number} when it can next leave"
     return "waits to be masked when the hub next invites it to a round"
+
+
+def too_slow(home: Home, tx: Transaction) -> list[str]:
+    from edge_agent.hub.rounds import enrolled
+    from edge_agent.secure import rosters
+
+    slow = filter(rosters.timing(home, tx).is_too_slow, enrolled(tx))
+    return [
+        f"{tx.get(schema.peers, node_id=member.peer_id).name} is in no round, because it takes "
+        "too long to upload; raise aggregation.max_wait to let it in"
+        for member in slow
+    ]
 
 
 def rounds(home: Home, tx: Transaction) -> list[dict[str, Any]]:
@@ -57,7 +99,9 @@ def rounds(home: Home, tx: Transaction) -> list[dict[str, Any]]:
             f"has {'uploads' if collecting else 'shares'} from {len(have)} of {len(names)} "
             f"members and needs {cohort.threshold}"
         )
-        if missing:
+        if cohort.can_unmask:
+            state += "; it is ready to be unmasked"
+        elif missing:
             more = f" and {len(missing) - _NAMES_SHOWN} more" * (len(missing) > _NAMES_SHOWN)
             state += f"; it waits for {', '.join(missing[:_NAMES_SHOWN])}{more}"
         listed.append(
@@ -86,10 +130,3 @@ def idle(home: Home, tx: Transaction) -> str:
         return f"a round needs {smallest} active members with budget, and there are {len(expected)}"
     needed = protocol.threshold(len(expected))
     return f"a round opens once more members offer an update: {offered} have, of {needed} needed"
-
-
-def _of_update(tx: Transaction, row: Row) -> str:
-    if row.sequence is None:
-        return f"update {row.id} {why_unmasked(tx)}"
-    awaited = "the other members" if row.state == State.DELIVERED else "it to leave"
-    return f"update {row.id} is masked for round {row.details['round']}, which waits for {awaited}"

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from edge_agent.errors import BadInput
 from edge_agent.node import messages
-from edge_agent.node.enrolment import check_voucher
+from edge_agent.node.enrolment import vouched_name
 from edge_agent.node.messages import Descriptor, Masking, Witness
 from edge_agent.secure import ring, sharing
 from edge_agent.secure.sharing import SEED_BYTES
@@ -57,10 +57,9 @@ class Round:
         """As a member reads it. The hub could otherwise fill a roster with keys of its own."""
         if (size := len(descriptor.roster)) < smallest:
             raise BadInput(f"its roster has {size} members, and the fewest allowed is {smallest}")
-        for seat in descriptor.roster:
-            check_voucher(authority, hub_id, seat)
+        names = {vouched_name(authority, hub_id, seat) for seat in descriptor.roster}
         read = cls.of(descriptor)
-        if len({key.node_id for key in read.keys}) < size:
+        if min(len(names), len({key.node_id for key in read.keys})) < size:
             raise BadInput("its roster has a member twice")
         if not ring.reach(descriptor.bits, size):
             raise BadInput(f"{descriptor.bits} bits cannot hold a sum of {size}")
@@ -98,22 +97,23 @@ def mask(
     """Never twice in one round: the two would differ only by their self masks."""
     own, size = round_.seat_of(identity.public), len(round_.keys)
     seeds = [
-        random_bytes(SEED_BYTES) if seat == own else _pair_seed(round_, identity, other)
-        for seat, other in enumerate(round_.keys)
+        random_bytes(SEED_BYTES) if seat == own else _pair_seed(round_, identity, seat)
+        for seat in range(size)
     ]
     values = integers.astype(np.uint16)
     ring.add_masks(values, ((seed, _sign(own, seat)) for seat, seed in enumerate(seeds)))
     by_seat = zip(*(sharing.split(seed, round_.threshold, size) for seed in seeds), strict=True)
+    commitments = list(map(sharing.commitment, seeds))
+    summary = _summary(commitments)
     envelopes = [
         SUITE.encrypt(
             b"".join(shares),
             X25519PublicKey.from_public_bytes(round_.keys[seat].exchange_key),
-            _address(round_, own, seat),
+            _address(round_, own, summary, seat),
         )
         for seat, shares in enumerate(by_seat)
     ]
-    commitments = list(map(sharing.commitment, seeds))
-    signature = identity.sign(_UPLOAD_CONTEXT, round_.digest + _summary(commitments))
+    signature = identity.sign(_UPLOAD_CONTEXT, round_.digest + summary)
     masking = Masking(round_.digest, commitments, signature, envelopes)
     return ring.pack(values, round_.descriptor.bits), masking
 
@@ -179,7 +179,7 @@ def _removable(round_: Round, uploader: int, uploaders: Collection[int]) -> list
 
 
 def _released(round_: Round, opener: Opener, each: Witness, uploaders: Collection[int]) -> bytes:
-    address = _address(round_, each.seat, round_.seat_of(opener.public))
+    address = _address(round_, each.seat, each.summary, round_.seat_of(opener.public))
     try:
         shares = SUITE.decrypt(each.envelope, opener.exchange_key, address)
     except (InvalidTag, ValueError):
@@ -194,18 +194,20 @@ def _check_witness(round_: Round, each: Witness) -> None:
         raise BadInput("an upload is not signed for this round by its member") from None
 
 
-def _pair_seed(round_: Round, identity: Identity, other: PublicIdentity) -> bytes:
-    derivation = HKDF(hashes.SHA256(), SEED_BYTES, round_.digest, b"edge-agent pair mask")
-    return derivation.derive(identity.shared_secret(other))
+def _pair_seed(round_: Round, identity: Identity, other: int) -> bytes:
+    """It names both seats, or a dropout that copied a member's key would give its seeds away."""
+    purpose = b"edge-agent pair mask" + bytes(sorted([round_.seat_of(identity.public), other]))
+    derivation = HKDF(hashes.SHA256(), SEED_BYTES, round_.digest, purpose)
+    return derivation.derive(identity.shared_secret(round_.keys[other]))
 
 
 def _sign(uploader: int, other: int) -> int:
     return 1 if uploader <= other else -1
 
 
-def _address(round_: Round, uploader: int, recipient: int) -> bytes:
-    """An envelope opens only as what it is, so one uploader's cannot pass for another's."""
-    return b"edge-agent shares" + round_.digest + bytes([uploader, recipient])
+def _address(round_: Round, uploader: int, summary: bytes, recipient: int) -> bytes:
+    """An envelope opens only as what it is, so one upload's cannot pass for another's."""
+    return b"edge-agent shares" + round_.digest + summary + bytes([uploader, recipient])
 
 
 def _summary(commitments: Sequence[bytes]) -> bytes:

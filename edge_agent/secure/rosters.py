@@ -22,8 +22,10 @@ def timing(home: Home, tx: Transaction) -> Timing:
 
 
 def expected(home: Home, tx: Transaction) -> list[Row]:
-    """The members that are likely to bring an update."""
-    return rounds.active_members(tx, home.settings(tx).aggregation, home.clock(), set())
+    """The members that are likely to bring an update in time."""
+    clock = timing(home, tx)
+    active = rounds.active_members(tx, home.settings(tx).aggregation, clock.now, set())
+    return [member for member in active if not clock.is_too_slow(member)]
 
 
 def due_rosters(home: Home, tx: Transaction) -> list[list[Row]]:
@@ -71,6 +73,7 @@ def _open(home: Home, tx: Transaction, roster: Sequence[Row]) -> None:
         model=newest.number,
         model_digest=newest.digest[:SHORT_HASH_BYTES],
         oldest_base=_oldest_base(tx, newest),
+        training=terms.training_digest(settings.for_fleet()),
     )
     number = tx.insert(
         schema.cohorts,
@@ -115,7 +118,7 @@ def _end(home: Home, tx: Transaction, cohort: Cohort) -> None:
     tx.update(schema.cohorts, {"id": number}, phase=phase, note=note, began=home.clock())
     tx.delete(schema.seats, cohort_id=number)
     _withdraw_mail(home, tx, number)
-    if cohort.uploads:
+    if cohort.taken and not ended:
         alerts.add(home, tx, alerts.Kind.ROUND_FAILED, f"secure round {number} failed: {note}")
     else:
         home.log(tx, "secure", f"round {number} ended: {note}")
@@ -138,7 +141,7 @@ def _failure(cohort: Cohort) -> str:
 
 
 def _withdraw_mail(home: Home, tx: Transaction, number: int) -> None:
-    for row in outbox.pending(tx, kind=("invitation", "tally")):
+    for row in outbox.pending(tx, kind=("invitation", "roll")):
         if row.details["round"] == number:
             reason = f"round {number} has moved on"
             outbox.settle(tx, home.clock().wall, row, outbox.State.SUPERSEDED, reason)

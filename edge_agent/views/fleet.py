@@ -74,6 +74,15 @@ def fleet(outlook: Outlook, name: str | None = None, alerts: int = _ALERTS_SHOWN
     }
 
 
+def describe_round(fields: dict[str, Any]) -> str:
+    current, at = fields["round"], fields["round"]["closes_at"]
+    until = f", until {at[:10]} {at[11:16]}Z" if at else ""
+    if fields["secure_rounds"] is not None:
+        return f"{current['state'][0].upper()}{current['state'][1:]}{until}."
+    held = f"{current['updates']:,} update{'s' * (current['updates'] != 1)}"
+    return f"The round holds {held} and {current['state']}{until}."
+
+
 def concern(agent: dict[str, Any]) -> str | None:
     """Why the hub is setting this agent's updates aside, as a clause."""
     if agent["revoked"]:
@@ -92,13 +101,13 @@ def _plain_round(outlook: Outlook, upward: dict[str, Any] | None) -> dict[str, A
 
 
 def _secure_rounds(outlook: Outlook) -> dict[str, Any]:
-    """`round` speaks of the oldest that is open."""
+    """`round` speaks of all that are open, and closes with the oldest."""
     tx, listed = outlook.tx, progress.rounds(outlook.home, outlook.tx)
     listed = [each | {"moves_at": each["moves_at"] and iso(each["moves_at"])} for each in listed]
     oldest = next((each for each in listed if each["moves_at"]), None)
     current = {
         "updates": len(tx.all(schema.updates, state=intake.BUFFERED)),
-        "state": oldest["state"] if oldest else f"is not open: {progress.idle(outlook.home, tx)}",
+        "state": "; ".join(progress.summary(outlook.home, tx) or ()),
         "closes_at": oldest and oldest["moves_at"],
     }
     return {"round": current, "secure_rounds": listed}

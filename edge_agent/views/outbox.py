@@ -3,6 +3,7 @@
 from typing import Any
 
 from edge_agent.node import sealing
+from edge_agent.node.messages import emcon_kind
 from edge_agent.secure import progress
 from edge_agent.views.outlook import Outlook
 from scheduler.times import iso
@@ -17,10 +18,16 @@ def waiting(outlook: Outlook) -> list[dict[str, Any]]:
     for row in outbox.pending(outlook.tx):
         withheld = row.state == State.WAITING and sealing.obstacle(outlook.home, outlook.tx, row)
         if row.state == State.WAITING and outbox.is_unmasked(row):
-            withheld = withheld or progress.why_unmasked(outlook.tx)
-        reasons = withheld or _why(outlook, row, ahead.get(row.peer_id)), row.reason
+            withheld = withheld or progress.why_unmasked(outlook.home, outlook.tx)
+        reasons = [withheld or _why(outlook, row, ahead.get(row.peer_id)), row.reason]
+        if "round" in row.details:
+            reasons.append(f"it is for round {row.details['round']}")
         listed.append(_fields(outlook, row, "; ".join(filter(None, reasons))))
-        if row.state == State.WAITING and outlook.orders.level.allows(row.kind) and not withheld:
+        if (
+            row.state == State.WAITING
+            and outlook.orders.level.allows(emcon_kind(row.kind))
+            and not withheld
+        ):
             ahead.setdefault(row.peer_id, row.id)
     return listed
 
@@ -40,7 +47,7 @@ def _why(outlook: Outlook, row: Row, ahead: int | None) -> str:
     level = outlook.orders.level
     if row.state == State.HELD:
         return "held by the operator"
-    if level.kinds is not None and not level.allows(row.kind):
+    if level.kinds is not None and not level.allows(emcon_kind(row.kind)):
         return f"EMCON {level.name} lets no {row.kind} go"
     upward = outlook.is_upward(row.peer_id)
     if obstacle := outlook.obstacle if upward else outlook.obstacle_downward:

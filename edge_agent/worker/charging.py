@@ -17,6 +17,7 @@ from store.transaction import Row
 def open_run(home: Home, blocks: Sequence[Row]) -> None:
     with home.read() as tx:
         settings, parameters = home.settings(tx), versions.layout_of(tx).parameters
+        policy = tx.fact("policy")
     training, tier = settings.training, strictest_tier(block.tier for block in blocks)
 
     def terms(block: Row) -> tuple[int, float]:
@@ -49,6 +50,7 @@ def open_run(home: Home, blocks: Sequence[Row]) -> None:
         ledger.charge(tx, home.settings(tx).privacy, run_id, charges)
         tx.update(schema.blocks, {"id": tuple(block.id for block in blocks)}, trained_on=base)
         models.point(tx, models.Slot.TRAINING, base)
+        tx.set_fact("run_policy", policy)
         home.log(tx, "train", f"run {run_id} began on version {base}, {sizes.total():,} records")
 
 

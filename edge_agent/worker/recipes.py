@@ -13,7 +13,7 @@ from edge_agent.hub import enrol as hub_enrol
 from edge_agent.hub.holdout import HeldOut
 from edge_agent.learning import Stock
 from edge_agent.node import enrolment, versions
-from edge_agent.node.home import Home, is_hub, require_agent, require_fleet
+from edge_agent.node.home import Home, is_hub, is_secure, require_agent, require_fleet
 from edge_agent.privacy.randomness import Randomness
 from edge_agent.relay import enrol as relay_enrol
 from edge_agent.tiers import Tier
@@ -68,9 +68,12 @@ def found(
             tx.set_fact("holdout", {"file": _HOLDOUT_FILE, "form": form, "records": len(dataset)})
         due.score_on_holdout(home, lambda: learner)
     held_out = HeldOut.of(home, lambda: learner)
+    with home.read() as tx:
+        secure = is_secure(tx)
     return {
         "gap": held_out and effects.gap(held_out),
         "parameters": layout.parameters,
+        "secure": secure,
         "fingerprint": home.identity.public.fingerprint,
     }
 

@@ -157,7 +157,8 @@ def _finish(home: Home, run: Row, base: Row, change: Floats, began: float) -> di
         if is_secure(tx):
             update = update._replace(payload=change.astype("<f4").tobytes())
             size = terms.upload_bytes(tx.fact("secure"), len(change))
-            number = updates.queue_unmasked(home, tx, run.id, update, size)
+            training = terms.training_digest(tx.fact("run_policy"))
+            number = updates.queue_unmasked(home, tx, run.id, update, size, training)
         else:
             step, payload = _quantise(home, tx, run, change, tier, orders)
             number = updates.queue(home, tx, run.id, update._replace(step=step, payload=payload))

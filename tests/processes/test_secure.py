@@ -22,7 +22,6 @@ def test_eight_agents_that_are_never_online_together_learn_although_two_drop_out
     for agent in agents:
         train(agent)
         set_paused(agent, True)
-        bench.carry(agent, bench.hub)
     # One goes before it uploads, and one after.
     absent, leaver, *steady = agents
     daemons = {agent: Process(agent) for agent in (bench.hub, leaver, *steady)}
@@ -40,6 +39,8 @@ def test_eight_agents_that_are_never_online_together_learn_although_two_drop_out
             with agent.write() as tx:
                 rule = Repeating(start + turn * TURN, 0.9 * TURN, AGENTS * TURN)
                 windows.add(tx, [(rule, radio)])
+            bench.carry(agent, bench.hub)
+        bench.hub.paths.ring()
         for agent in (leaver, *steady):
             daemons[agent].start()
 

@@ -4,7 +4,7 @@ from collections import Counter
 from importlib.resources import files
 from typing import Any
 
-from edge_agent.views.fleet import concern
+from edge_agent.views.fleet import concern, describe_round
 from edge_agent.views.report import agents, charts
 from edge_agent.views.report.agents import figure, when
 from edge_agent.views.report.history import ALERTS_LISTED, ClassHistory, History
@@ -38,7 +38,7 @@ def render(history: History) -> str:
 
 
 def _summary(history: History) -> Content:
-    status, current = history.status, history.status["round"]
+    status = history.status
     fleet = [agent for agent in status["agents"] if not agent["revoked"]]
     set_aside = sum(1 for agent in fleet if concern(agent))
     tiles = {"Newest version": f"{status['version']:,}"}
@@ -54,9 +54,7 @@ def _summary(history: History) -> Content:
         tag("div", tag("dt", name), tag("dd", value, class_=alarming.get(name)))
         for name, value in tiles.items()
     )
-    held = f"{current['updates']:,} update{'s' * (current['updates'] != 1)}"
-    closing = f", until {when(current['closes_at'])}" if current["closes_at"] else ""
-    return tag("dl", listed), tag("p", f"The round holds {held} and {current['state']}{closing}.")
+    return tag("dl", listed), tag("p", describe_round(status))
 
 
 def _alerts(status: dict[str, Any]) -> Content:

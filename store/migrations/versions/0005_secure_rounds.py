@@ -11,6 +11,7 @@ def upgrade() -> None:
     op.execute("ALTER TABLE outbox ADD COLUMN plain_id INTEGER REFERENCES blobs (id)")
     op.create_index("ix_outbox_plain_id", "outbox", ["plain_id"])
     op.add_column("members", sa.Column("voucher", sa.LargeBinary()))
+    op.add_column("members", sa.Column("upload_seconds", sa.Float()))
     op.create_table(
         "cohorts",
         sa.Column("id", sa.Integer(), primary_key=True),

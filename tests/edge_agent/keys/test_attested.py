@@ -13,6 +13,7 @@ from edge_agent.hub.attested import Attester, Image
 from edge_agent.hub.publishing import Optimiser
 from edge_agent.node import courier, demand, guest, hooks, keys, mail, sealing
 from edge_agent.node.messages import Evidence, Policy, Update, decode
+from edge_agent.relay import uplink
 from edge_agent.roles import role_of
 from edge_agent.steering import change_setting
 from edge_agent.views import outbox as outbox_view
@@ -425,3 +426,14 @@ def test_the_guest_runs_no_code_from_its_home(tmp_path, tsm):
     hub.guest = None
     with pytest.raises(Failure, match="only the daemon"):
         bench.aggregate()
+
+
+def test_a_host_cannot_make_the_guest_store_sums_as_a_relay_does(bench, tsm):
+    agent, other = bench.agent(), bench.agent("other")
+    start(bench, tsm)
+    exchange(bench, agent)
+    send(bench, agent, bench.hub, 0.001)
+    with bench.hub.write() as tx:
+        tx.set_fact("hub_id", other.identity.public.node_id)
+    with pytest.raises(Refused, match="cannot act as a relay"):
+        uplink.pass_up(bench.hub, None, forced=True)

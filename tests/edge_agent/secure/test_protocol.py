@@ -12,17 +12,19 @@ from edge_agent.node.enrolment import make_voucher
 from edge_agent.node.messages import Descriptor, Seat
 from edge_agent.secure import protocol, ring, sharing, terms
 from edge_agent.secure.protocol import Round
-from transport.identity import Identity
+from transport.identity import Identity, PublicIdentity
+from transport.lineage import Lineage
 
 AUTHORITY, HUB_ID = Identity.generate(), bytes(8)
 
 
-def seat(member, authority=AUTHORITY, hub_id=HUB_ID):
-    return Seat(member.public.to_bytes(), make_voucher(authority, hub_id, member.public))
+def seat(member, authority=AUTHORITY, hub_id=HUB_ID, name=None):
+    voucher = make_voucher(authority, hub_id, name or member.public.fingerprint, member.public)
+    return Seat(member.public.to_bytes(), voucher)
 
 
 def read(roster, bits=5, smallest=4):
-    descriptor = Descriptor(1, os.urandom(16), roster, bits, 0.1, None, 0, bytes(8), 0)
+    descriptor = Descriptor(1, os.urandom(16), roster, bits, 0.1, None, 0, bytes(8), 0, b"")
     return Round.vouched(descriptor, AUTHORITY.public, HUB_ID, smallest)
 
 
@@ -55,10 +57,7 @@ class Cohort:
         return protocol.unmask(self.round, total, commitments, answers)
 
     def pair_masks(self, member, others):
-        seeds = (
-            protocol._pair_seed(self.round, self.members[other], self.members[member].public)
-            for other in others
-        )
+        seeds = (protocol._pair_seed(self.round, self.members[other], member) for other in others)
         return [(s, -protocol._sign(member, o)) for s, o in zip(seeds, others, strict=True)]
 
 
@@ -177,6 +176,7 @@ def test_a_member_refuses_a_roster_that_is_small_invented_or_padded():
         "key does not": [*honest[:3], honest[3]._replace(lineage=stranger.public.to_bytes())],
         "bad keys": [*honest[:3], honest[3]._replace(lineage=honest[3].lineage + bytes(128))],
         "a member twice": [*honest[:3], honest[0]],
+        "member twice": [*honest[:2], seat(stranger, name="Van"), seat(members[2], name="van")],
     }
     for reason, roster in rosters.items():
         with pytest.raises(BadInput, match=reason):
@@ -208,6 +208,24 @@ def test_one_uploaders_envelope_does_not_open_as_anothers():
     witnesses[1] = witnesses[1]._replace(envelope=cohort.maskings[5].envelopes[0])
     released = protocol.release(cohort.round, [cohort.members[0].opener], witnesses)
     assert [len(each) for each in released] == [64, 0, 64, 64, 64]
+
+
+def test_a_second_uploads_envelope_does_not_open_as_the_firsts():
+    cohort = cohort_of(6)
+    _, second = protocol.mask(cohort.round, cohort.members[1], cohort.plain[2], os.urandom)
+    witnesses = cohort.witnesses(range(5), 0)
+    witnesses[1] = witnesses[1]._replace(envelope=second.envelopes[0])
+    assert protocol.release(cohort.round, [cohort.members[0].opener], witnesses)[1] == b""
+
+
+def test_a_dropout_that_copies_a_members_key_shares_no_seed_with_it():
+    *members, copier = cohort_of(5).members
+    copied = PublicIdentity(copier.public.signing_key, members[0].public.exchange_key)
+    lineage = Lineage.of(copier).succeeded(copier, copied).to_bytes()
+    round_ = read([*map(seat, members), seat(copier)._replace(lineage=lineage)])
+    for member in members[1:]:
+        _, masking = protocol.mask(round_, member, np.zeros(9, int), os.urandom)
+        assert masking.commitments[0] != masking.commitments[4]
 
 
 def test_a_mask_longer_than_a_chunk_never_repeats():

@@ -12,7 +12,7 @@ from edge_agent.errors import BadInput, Refused
 from edge_agent.hub import enrol as hub_enrol
 from edge_agent.hub.attested import Attester, Image
 from edge_agent.node import courier, enrolment, keys, mail, messages, sealing, versions
-from edge_agent.node.messages import Invitation, Masking, Policy, Tally, Update
+from edge_agent.node.messages import Invitation, Masking, Policy, Roll, Update
 from edge_agent.roles import role_of
 from edge_agent.secure import cohorts, protocol
 from edge_agent.views import fleet, outbox, status
@@ -25,11 +25,16 @@ from tests.attestation.forge import SnpChip, Tsm
 from tests.support import Bench, accuracy, blobs, plan, rows, settle, slots, train, weights
 from transport.identity import Identity
 
+# By then, the upload of anyone who was invited by courier is overdue.
+CLOSED = 30 * HOUR
+
 
 class Fleet(Bench):
-    def __init__(self, folder, size=4, holdout=None, attestation=(), **aggregation):
+    def __init__(
+        self, folder, size=4, holdout=None, attestation=(), real_time=False, **aggregation
+    ):
         settings = {"aggregation": {"secure": True} | aggregation, "attestation": dict(attestation)}
-        super().__init__(folder, holdout=holdout, **settings)
+        super().__init__(folder, holdout=holdout, real_time=real_time, **settings)
         self.agents = [self.agent(f"truck-{n}", records=300 + 30 * n) for n in range(size)]
 
     def contact(self, *agents):
@@ -112,7 +117,7 @@ def test_the_hub_gets_the_uploaders_mean_by_records_when_two_of_seven_drop_out(t
     bench = Fleet(tmp_path, 7, momentum=0.0, look_ahead=0.0)
     bench.open()
     bench.contact(*bench.agents[:5])
-    assert bench.step(11 * HOUR) is None
+    assert bench.step(CLOSED - HOUR) is None
     assert bench.cohort().row.phase == "collecting"
     bench.step(HOUR)
     changes, records = zip(*map(under_the_masks, bench.agents[:5]), strict=True)
@@ -162,10 +167,105 @@ def test_a_grant_cannot_take_secrecy_back(tmp_path):
     bench = Fleet(tmp_path, 1)
     (agent,) = bench.agents
     authority, grant = enrolment.read_grant(tmp_path / "truck-0.grant", agent.identity)
-    forgeries = (authority, grant._replace(secrecy=None)), (Identity.generate().public, grant)
-    for forged in forgeries:
+    plain, stranger = grant._replace(secrecy=None), Identity.generate()
+    chartered = plain._replace(
+        charter=enrolment.make_charter(stranger, grant.policy),
+        manifest=versions.sign(stranger, 0, first_point(bench.hub), b""),
+    )
+    for forged in ((authority, plain), (stranger.public, grant), (stranger.public, chartered)):
         with pytest.raises(Refused, match="secure mode or enrolment key"):
             agent_enrol.join(agent, *forged, None, None)
+
+
+def first_point(hub):
+    with hub.read() as tx:
+        return versions.load(tx, models.newest(tx))
+
+
+def test_an_agent_leaves_a_secure_fleet_for_a_plain_one_only_on_purpose(tmp_path):
+    bench, other = Fleet(tmp_path, 1), Bench(tmp_path / "other")
+    (agent,) = bench.agents
+    train(agent)
+    request = other.folder / "truck-0.request"
+    agent_enrol.init(agent, "truck-0", request)
+    with pytest.raises(Refused, match="init --new-keys"):
+        other.enrol(agent)
+    hub_enrol.revoke(other.hub, "truck-0")
+    agent_enrol.init(agent, "truck-0", request, new_keys=True)
+    other.enrol(agent)
+    train(agent)
+    other.carry(agent, other.hub)
+    assert [row.state for row in update_rows(agent)] == ["dropped", "waiting"]
+    assert other.aggregate() == 1
+
+
+def test_updates_made_under_other_settings_are_not_masked_together(tmp_path):
+    bench = Fleet(tmp_path)
+    with bench.hub.read() as tx:
+        policy = bench.hub.settings(tx).for_fleet()
+    policy["training"]["learning_rate"] = 1e-9
+    for agent in bench.agents[1:]:
+        bench.tell(agent, Policy(2**40, policy))
+    bench.open()
+    bench.contact(*bench.agents)
+    assert [update_rows(agent)[0].sequence for agent in bench.agents] == [1, None, None, None]
+
+
+def test_a_change_of_settings_costs_one_run_and_then_rounds_go_on(tmp_path):
+    bench = Fleet(tmp_path)
+    for agent in bench.agents:
+        train(agent)
+    steering.change_setting(bench.hub, "training.steps", "6")
+    for _ in range(2):
+        bench.contact(*bench.agents)
+        bench.step()
+    assert "settings have changed" in update_rows(bench.agents[0])[0].reason
+    assert bench.whole_round() == 1
+
+
+def test_an_upload_of_the_wrong_size_takes_no_seat(tmp_path, monkeypatch):
+    bench = Fleet(tmp_path)
+    bench.open()
+    with monkeypatch.context() as patch:
+        patch.setattr(protocol.ring, "pack", lambda values, bits: b"short")
+        bench.contact(bench.agents[0])
+    bench.contact(*bench.agents[1:])
+    bench.step(CLOSED)
+    bench.contact(*bench.agents)
+    assert bench.step() == 1
+    assert update_rows(bench.agents[0])[0].reason == "its size does not fit its round"
+
+
+def test_rounds_that_keep_failing_spend_less_and_less(tmp_path):
+    bench = Fleet(tmp_path)
+    bench.open()
+    agent, waits = bench.agents[0], []
+    for _ in range(6):
+        bench.tell(
+            agent, Invitation(bench.cohort().descriptor._replace(nonce=bytes(len(waits))), 1)
+        )
+        bench.contact(agent, agent)
+        waits.append(plan(agent) / HOUR)
+        train(agent)
+    assert waits == [6, 6, 6, 12, 24, 48]
+
+
+def test_the_command_line_takes_a_round_through_by_courier(tmp_path, cli):
+    bench = Fleet(tmp_path, real_time=True)
+    stick = tmp_path / "stick"
+    for agent in bench.agents:
+        train(agent)
+    said = []
+    for _ in range(3):
+        for agent in bench.agents:
+            bench.carry(bench.hub, agent)
+            courier.export(agent, role_of(agent), stick)
+        said.append(cli(bench.hub, "courier", "import", stick) + cli(bench.hub, "hub", "status"))
+    assert "Round 1 has uploads from 0 of 4 members and needs 3" in said[0]
+    assert "Round 1 has shares from 0 of 4" in said[1]
+    assert "4 share releases" in said[2]
+    assert "Round 1 counted: it went into version 1" in said[2]
+    assert "in round 1, which waits for other members' shares" in cli(agent, "outbox", "list")
 
 
 def test_a_member_masks_one_update_for_a_round_even_after_a_restart(tmp_path):
@@ -193,10 +293,13 @@ def test_a_member_answers_for_one_set_of_uploaders_even_after_a_restart(tmp_path
     bench.contact(*bench.agents)
     cohort = bench.cohort()
     witnesses = [protocol.witness(s.place, Masking(*s.masking), 0) for s in cohort.seats]
-    bench.tell(bench.agents[0], Tally(cohort.descriptor, witnesses))
+    bench.tell(bench.agents[0], Roll(cohort.descriptor, witnesses))
     bench.agents[0].close()
     with pytest.raises(BadInput, match="a second set of uploaders"):
-        bench.tell(agent := bench.home("truck-0"), Tally(cohort.descriptor, witnesses[:3]))
+        bench.tell(agent := bench.home("truck-0"), Roll(cohort.descriptor, witnesses[:3]))
+    other_upload = [witnesses[0]._replace(summary=bytes(32)), *witnesses[1:]]
+    with pytest.raises(BadInput, match="a second set of uploaders"):
+        bench.tell(agent, Roll(cohort.descriptor, other_upload))
     assert len(rows(agent, "outbox", kind="shares")) == 1
 
 
@@ -207,7 +310,7 @@ def test_a_late_upload_is_refused_and_its_update_is_not_used_again(tmp_path):
     bench.carry(bench.hub, late)
     courier.export(late, role_of(late), tmp_path / "slow-stick")
     bench.contact(*prompt)
-    bench.step(12 * HOUR)
+    bench.step(CLOSED)
     courier.take_in(bench.hub, role_of(bench.hub), tmp_path / "slow-stick")
     bench.contact(*bench.agents)
     assert bench.step() == 1
@@ -220,7 +323,7 @@ def test_a_lapsed_invitation_wastes_no_update(tmp_path):
     bench = Fleet(tmp_path)
     bench.open()
     bench.carry(bench.hub, agent := bench.agents[0])
-    bench.clock.advance(13 * HOUR)
+    bench.clock.advance(CLOSED)
     bench.carry(agent, bench.hub)
     assert update_rows(agent)[0].sequence is None
     bench.contact(agent)
@@ -234,7 +337,7 @@ def test_a_round_short_of_uploads_ends_visibly_and_the_next_starts(tmp_path):
     waits = "has uploads from 2 of 4 members and needs 3; it waits for truck-"
     assert waits in look(bench.hub, fleet.fleet)["round"]["state"]
     assert waits in look(bench.hub, status.status)["secure"][0]
-    bench.step(37 * HOUR)
+    bench.step(2 * DAY)
     seen = look(bench.hub, fleet.fleet)
     assert (
         seen["secure_rounds"][0]["state"] == "failed: 2 of its 4 members uploaded, and it needed 3"
@@ -258,8 +361,8 @@ def test_a_round_short_of_shares_ends_visibly(tmp_path):
     bench.contact(*bench.agents)
     bench.step()
     bench.contact(*bench.agents[:2])
-    assert "which waits for the other members" in look(bench.agents[0], status.status)["secure"][0]
-    assert bench.step(6 * DAY) is None
+    assert "waits for other members' shares" in look(bench.agents[0], status.status)["secure"][0]
+    assert bench.step(9 * DAY) is None
     assert bench.cohort().row.note == "2 of its 4 members released shares, and it needed 3"
     assert {update.state for update in rows(bench.hub, "updates")} == {"refused"}
 
@@ -272,7 +375,7 @@ def test_a_revoked_members_upload_never_counts(tmp_path, frozen, version):
     if frozen:
         bench.step()
     hub_enrol.revoke(bench.hub, "truck-3")
-    bench.step(12 * HOUR)
+    bench.step(CLOSED)
     bench.contact(*bench.agents[:3])
     assert bench.step() == version
     assert [update.counted_in for update in rows(bench.hub, "updates")] == [version] * 3 + [None]
@@ -286,7 +389,7 @@ def test_keys_may_change_at_each_stage_of_a_round(tmp_path):
     bench.contact(*bench.agents)
     for home in (bench.agents[2], bench.agents[3], bench.hub):
         keys.rotate(home)
-    bench.step(12 * HOUR)
+    bench.step(CLOSED)
     for agent in bench.agents[:5]:
         bench.carry(agent, bench.hub)
     bench.contact(*bench.agents[:5])
@@ -301,6 +404,11 @@ def test_an_attested_hub_that_restarts_in_a_round_is_sent_the_same_uploads_again
         bench.open()
         bench.contact(*bench.agents)
         assert {update_rows(agent)[0].sequence for agent in bench.agents} == {None}
+        Attester(bench.hub, Image(tsm=tsm.root)).attend()
+        for _ in range(2):
+            bench.contact(*bench.agents)
+            bench.step()
+        assert bench.cohort().row.phase == "unmasking"
         for _ in range(2):
             Attester(bench.hub, Image(tsm=tsm.root)).attend()
             assert bench.step() is None
@@ -330,9 +438,10 @@ def test_one_members_garbage_spoils_only_its_round(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(protocol.ring, "add_masks", lambda values, masks: None)
         bench.contact(bench.agents[2])
-    bench.step(12 * HOUR)
+    bench.step(CLOSED)
     bench.contact(*bench.agents[:3])
     assert bench.step() is None
+    assert rows(bench.hub, "alerts", kind="round-failed")
     assert "past what honest members can reach" in bench.cohort().row.note
 
 
