@@ -16,7 +16,7 @@ from edge_agent.faults import as_failure
 from edge_agent.hub.attested import Attester, Image
 from edge_agent.hub.enrol import USUAL_LISTEN
 from edge_agent.launch import Worker
-from edge_agent.node import hooks
+from edge_agent.node import disk, hooks
 from edge_agent.node.gate import LOOKUP_SECONDS
 from edge_agent.node.home import Home, is_hub, is_relay, is_secure
 from edge_agent.node.locks import locked
@@ -46,6 +46,8 @@ def run(home: Home, image: Image | None = None) -> None:
             raise Refused(f"a daemon is already running on {home.paths.folder}") from None
         os.environ["RES_OPTIONS"] = f"timeout:{LOOKUP_SECONDS:.0f} attempts:1"
         gc.set_threshold(_USUAL_GC_THRESHOLD)
+        disk.sweep(home)
+        _require_sound_store(home, is_attested=image is not None)
         attester = Attester(home, image)
         port = _open_port(home)
         stack.callback(port.close)
@@ -66,6 +68,7 @@ class Daemon:
         self._attended_at = -math.inf
         self._last_fault = ""
         self._pinged_at = -math.inf
+        self._reserve, self._had_room = 0, True
         with suppress(FileExistsError):
             os.mkfifo(home.paths.doorbell, 0o600)
         self._doorbell = os.open(home.paths.doorbell, os.O_RDWR | os.O_NONBLOCK)
@@ -89,7 +92,8 @@ class Daemon:
             _notify_systemd("STOPPING=1")
             if self._worker:
                 self._worker.stop()
-            self._node.stop()
+            with self._surviving():
+                self._node.stop()
             self._announcer.stop()
         with suppress(StoreError), self._home.write() as tx:
             self._home.log(tx, "daemon", "stopped")
@@ -109,6 +113,8 @@ class Daemon:
             self._attended_at = now
             with self._surviving():
                 self._attend_to_emcon()
+            with self._surviving():
+                self._attend_to_disk()
         if now - self._pinged_at > _WATCHDOG_SECONDS:
             self._pinged_at = now
             _notify_systemd("WATCHDOG=1")
@@ -158,6 +164,7 @@ class Daemon:
         self._last_fault = ""
         hooks.log_emcon_changes(self._home)
         with self._home.read() as tx:
+            self._reserve = disk.reserve(self._home, tx)
             news = [entry for entry in tx.latest(schema.audit, 20) if entry.id > self._echoed]
         for entry in reversed(news):
             log.info("%s: %s", entry.event, entry.message)
@@ -170,6 +177,17 @@ class Daemon:
             with self._home.write() as tx:
                 if [entry.message for entry in tx.latest(schema.audit, 1)] != [fault]:
                     self._home.log(tx, "hook", fault)
+
+    def _attend_to_disk(self) -> None:
+        """Nobody rings when room is made, or when another program takes it."""
+        has_room = disk.make_room(self._home, self._reserve)
+        if has_room != self._had_room:
+            self._had_room = has_room
+            self._node.notice_change()
+            if has_room:
+                self._worker_rest = self._worker_allowed_at = 0.0
+            news = "has room again" if has_room else "is nearly full; make room"
+            log.warning("the disk %s", news)
 
     def _who(self) -> tuple[bytes, bool, bool]:
         """What a node is built around: its id, and what decides its role."""
@@ -191,6 +209,16 @@ class Daemon:
                 self._last_fault = str(error)
                 failure = as_failure(error)
                 log.error("%s", failure or "unexpected fault", exc_info=None if failure else error)
+
+
+def _require_sound_store(home: Home, *, is_attested: bool) -> None:
+    try:
+        home.database.check()
+    except (Failure, StoreError):
+        # The service starts it again every few seconds, so timed orders still reach the radio.
+        if not is_attested and (fault := hooks.announce_emcon(home)):
+            log.error("%s", fault)
+        raise
 
 
 def _open_port(home: Home) -> Port:

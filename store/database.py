@@ -1,5 +1,6 @@
 """Opening the database, and the rules that make a commit survive a power cut."""
 
+import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -8,13 +9,15 @@ from pathlib import Path
 import sqlalchemy as sql
 from sqlalchemy.exc import DBAPIError
 
-from store.errors import StoreError
+from store import damage
+from store.errors import DamagedError, StoreError
 from store.files import write_atomically
-from store.schema import REVISION
+from store.schema import REVISION, UndecodableError
 from store.transaction import Recall, Transaction
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 PATIENCE_SECONDS = 60.0
+_FULL = "the disk is full. Nothing stored is lost; make room"
 
 
 class Database:
@@ -29,6 +32,8 @@ class Database:
         self._recall, self._data_version = Recall(), [0]
         self._joint: Transaction | None = None
         self._spoilt = False
+        self._mark = damage.Mark(path)
+        self._inode = _inode(path)
         self._engine = sql.create_engine("sqlite://", creator=self._connect, poolclass=sql.NullPool)
         with self._explained():
             self._connection = self._engine.connect()
@@ -38,6 +43,7 @@ class Database:
         if path.exists():
             raise StoreError(f"{path} already exists")
         write_atomically(path, b"", durable=durable)
+        damage.Mark(path).clear()
         database = cls(path, durable=durable)
         database._migrate()
         return database
@@ -48,18 +54,25 @@ class Database:
     ) -> "Database":
         """Never makes a database: an empty ledger would hand out spent budget again."""
         database = cls(path, durable=durable, patience=patience)
-        with database.read() as tx:
-            revision = tx.connection.scalar(sql.text("SELECT version_num FROM alembic_version"))
-        if revision is None or revision > REVISION:
-            raise StoreError(f"{path} was written by a newer edge-agent; upgrade this one")
-        if revision < REVISION:
-            database._migrate()
+        try:
+            revision = database._revision()
+            if revision > REVISION:
+                raise StoreError(f"{path} was written by a newer edge-agent; upgrade this one")
+            if revision < REVISION:
+                database._migrate()
+        except BaseException:
+            database.close()
+            raise
         return database
 
     def read(self) -> AbstractContextManager[Transaction]:
         return self._shared() if self._joint else self._transaction("BEGIN")
 
     def write(self) -> AbstractContextManager[Transaction]:
+        """Refused once damage is known. Nothing is charged, queued or sent without a write."""
+        if fault := self.fault():
+            self._spoilt = True
+            raise fault
         # Taking the lock first means that what was read is still true at the commit.
         return self._shared() if self._joint else self._transaction("BEGIN IMMEDIATE")
 
@@ -75,14 +88,34 @@ class Database:
             if self._spoilt:
                 raise StoreError(f"cannot use {self.path}: a part of a joint commit failed")
 
-    def damage(self) -> list[str]:
-        """What SQLite's own check finds wrong."""
+    def fault(self) -> DamagedError | None:
+        """Damage that any process has met so far. Asking reads nothing from the database."""
+        if _inode(self.path) != self._inode:
+            return DamagedError(
+                f"{self.path} was removed or replaced while in use, so training and sending have "
+                "stopped; put the file back, and restart the daemon"
+            )
+        return self._mark.error() if self._mark.is_set() else None
+
+    def check(self) -> None:
+        """Look for damage everywhere. Only finding none lets a marked database be written again."""
         with self.read() as tx:
-            findings = tx.connection.exec_driver_sql("PRAGMA quick_check").scalars()
-            return [finding for finding in findings if finding != "ok"]
+            if finding := damage.search(tx.connection):
+                raise self._mark.set(finding)
+        self._mark.clear()
 
     def close(self) -> None:
         self._connection.close()
+
+    def _revision(self) -> str:
+        revision = None
+        with self.read() as tx:
+            if sql.inspect(tx.connection).has_table("alembic_version"):
+                revision = tx.connection.scalar(sql.text("SELECT version_num FROM alembic_version"))
+        if not re.fullmatch(r"\d{4}", str(revision)):
+            # Whoever opens it sees this, so it needs no mark; and it may be only half made yet.
+            raise damage.explained(self.path, "it does not say which schema it has")
+        return str(revision)
 
     @contextmanager
     def _shared(self) -> Iterator[Transaction]:
@@ -113,8 +146,12 @@ class Database:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (DBAPIError, sqlite3.Error) as error:
+        except (DBAPIError, sqlite3.Error, UndecodableError) as error:
             cause = error.orig if isinstance(error, DBAPIError) else error
+            if damage.is_sign(cause):
+                raise self._mark.set(cause) from error
+            if getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+                raise StoreError(f"cannot use {self.path}: {_FULL}") from error
             raise StoreError(f"cannot use {self.path}: {cause}") from error
 
     def _connect(self) -> sqlite3.Connection:
@@ -137,6 +174,14 @@ class Database:
 
         config = Config()
         config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-        with self.write() as tx:
+        # Not `write`: only a database of today's schema can be checked, and so lose its mark.
+        with self._transaction("BEGIN IMMEDIATE") as tx:
             config.attributes["connection"] = tx.connection
             command.upgrade(config, REVISION)
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except FileNotFoundError:
+        return None

@@ -133,6 +133,11 @@ def erase_orphans(folder: Path) -> None:
             path.unlink(missing_ok=True)
 
 
+def erase_all(folder: Path) -> None:
+    for path in folder.glob(f"*{SUFFIX}"):
+        _discard(path)
+
+
 def _discard(path: Path) -> None:
     with suppress(OSError):
         path.unlink()

@@ -1,15 +1,18 @@
 """Files that are whole or absent, whenever the power fails."""
 
+import fcntl
 import os
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
 PRIVATE = 0o600
 SHARED = 0o644
+_SECONDS_TO_LOCK = 3600.0
 
 
 @contextmanager
@@ -21,12 +24,18 @@ def replacing(path: Path, *, mode: int = PRIVATE, durable: bool = True) -> Itera
         raise OSError(error.errno, error.strerror, str(path)) from None
     try:
         with os.fdopen(descriptor, "wb") as file:
+            with suppress(OSError):  # Some removable media have no locks, and are never swept.
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield file
             file.flush()
             _adopt(descriptor, path.parent, mode)
             if durable:
                 os.fsync(descriptor)
-        Path(partial).replace(path)
+            Path(partial).replace(path)
+    except OSError as error:
+        if error.errno and not error.filename:  # A failed write does not say where.
+            error.filename = str(path)
+        raise
     finally:
         Path(partial).unlink(missing_ok=True)
     if durable:
@@ -36,6 +45,17 @@ def replacing(path: Path, *, mode: int = PRIVATE, durable: bool = True) -> Itera
 def write_atomically(path: Path, data: bytes, *, mode: int = PRIVATE, durable: bool = True) -> None:
     with replacing(path, mode=mode, durable=durable) as file:
         file.write(data)
+
+
+def erase_abandoned(folder: Path) -> None:
+    """Partial files whose writers were killed. A living writer holds its file's lock."""
+    for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        with suppress(OSError), path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            status = os.fstat(file.fileno())
+            # An empty one may be so new that its writer has yet to lock it.
+            if status.st_size or abs(time.time() - status.st_mtime) > _SECONDS_TO_LOCK:
+                path.unlink()
 
 
 def sync_folder(folder: Path) -> None:

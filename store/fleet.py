@@ -35,6 +35,12 @@ def behind(tx: Transaction, newest: int) -> Sequence[Any]:
     return tx.connection.execute(_BEHIND, {"newest": newest}).all()
 
 
+def held_versions(tx: Transaction) -> set[int]:
+    """Those from which a delta may yet be wanted, as it never is by a revoked agent."""
+    held = sql.select(members.c.held_version).join(peers).where(~peers.c.revoked)
+    return set(tx.connection.scalars(held))
+
+
 def with_push_orders(tx: Transaction) -> set[bytes]:
     ordered = sql.select(members.c.peer_id).where(members.c.push_rate.is_not(None))
     return set(tx.connection.scalars(ordered))

@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Any
 
+import sqlalchemy as sql
+
 from store import schema
 from store.transaction import Row, Transaction
 
 KEPT_HISTORY = 20_000
+KEPT_BODIES = 50
 
 
 class State(StrEnum):
@@ -22,6 +25,18 @@ class State(StrEnum):
 
 
 PENDING = (State.WAITING, State.HELD)
+_ENDED_BY = schema.outbox.select().where(
+    schema.outbox.c.id <= sql.bindparam("last"),
+    schema.outbox.c.state.not_in(PENDING),
+    # Those with a body await an outcome. Unlike IS NULL, this walks only the old ids.
+    sql.func.coalesce(schema.outbox.c.body_id, 0) == 0,
+)
+_UNANSWERED_TOO_LONG = (
+    schema.outbox.select()
+    .where(schema.outbox.c.body_id > 0, schema.outbox.c.state.not_in(PENDING))
+    .order_by(schema.outbox.c.sequence.desc())
+    .offset(sql.bindparam("kept"))
+)
 
 
 def add(
@@ -51,11 +66,10 @@ def add(
         **columns,
     )
     if added > KEPT_HISTORY:
-        ended = tuple(state for state in State if state not in PENDING)
-        if oldest := tx.find(schema.outbox, id=added - KEPT_HISTORY, state=ended):
-            tx.delete(schema.outbox, id=oldest.id)
-            tx.drop_blob(oldest.body_id)
-            tx.drop_blob(oldest.plain_id)
+        # A range, since a bundle may still have been waiting when its turn came.
+        for old in tx.connection.execute(_ENDED_BY, {"last": added - KEPT_HISTORY}).all():
+            drop_body(tx, old)
+            tx.delete(schema.outbox, id=old.id)
     return added
 
 
@@ -73,6 +87,10 @@ def settle(tx: Transaction, at: float, row: Row, state: State, reason: str) -> N
     tx.drop_blob(row.blob_id)
     if (row.kind, state) != ("update", State.DELIVERED):
         drop_body(tx, row)
+        return
+    # A restored hub never gives the outcomes of the updates that it forgot.
+    for old in tx.connection.execute(_UNANSWERED_TOO_LONG, {"kept": KEPT_BODIES}).all():
+        drop_body(tx, old)
 
 
 def drop_body(tx: Transaction, row: Row) -> None:

@@ -27,6 +27,10 @@ REVISION = "0005"
 metadata = MetaData()
 
 
+class UndecodableError(Exception):
+    """A stored value is not what was written."""
+
+
 class Structure(TypeDecorator[Any]):
     """Lists, maps and scalars, kept as CBOR."""
 
@@ -37,7 +41,10 @@ class Structure(TypeDecorator[Any]):
         return None if value is None else cbor2.dumps(value)
 
     def process_result_value(self, value: bytes | None, dialect: Dialect) -> Any:
-        return None if value is None else cbor2.loads(value)
+        try:
+            return None if value is None else cbor2.loads(value)
+        except (cbor2.CBORError, TypeError, ValueError) as error:
+            raise UndecodableError("a stored value cannot be decoded") from error
 
 
 def _required(name: str, kind: Any, default: Any = None) -> Column[Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from edge_agent.agent import updates
-from edge_agent.node import windows
+from edge_agent.node import disk, windows
 from edge_agent.node.home import Home, is_secure
 from edge_agent.privacy import ledger
 from scheduler.clock import EARLIEST_PLAUSIBLE, Instant
@@ -45,7 +45,7 @@ def run_seconds(tx: Transaction, steps: int) -> float | None:
 
 def plan(home: Home, tx: Transaction, orders: Orders) -> Plan:
     now = orders.anchor
-    if reason := _obstacle(home, tx):
+    if reason := _obstacle(home, tx) or disk.shortage(home, tx):
         return Plan(math.inf, reason)
     settings = home.settings(tx)
     if veto := tx.fact("veto"):
@@ -82,6 +82,8 @@ def _age(then: Instant, now: Instant) -> float:
 
 
 def _obstacle(home: Home, tx: Transaction) -> str | None:
+    if home.database.fault():
+        return "is stopped, since the database is damaged"
     if tx.fact("layout") is None or tx.get(schema.peers, node_id=tx.fact("hub_id")).revoked:
         return "waits for a grant"
     if halted := tx.fact("halted"):

@@ -12,7 +12,7 @@ from edge_agent.node import guest, versions
 from edge_agent.node.guest import Guest
 from edge_agent.node.home import Home
 from edge_agent.node.messages import SHORT_HASH_BYTES
-from store import models, schema
+from store import fleet, models, schema
 from store.transaction import Row, Transaction
 from transport.lineage import Lineage
 
@@ -94,8 +94,7 @@ def publish(
     models.point(tx, models.Slot.GLOBAL, number)
     models.point(tx, models.Slot.DEPLOYED, number)
     recent = [version.number for version in tx.latest(schema.versions, KEPT_VERSIONS)]
-    held = [member.held_version for member in tx.all(schema.members)]
-    models.prune(tx, "weights_id", [*recent, *held])
+    models.prune(tx, "weights_id", [*recent, *fleet.held_versions(tx)])
     models.prune(tx, "optimiser_id", recent[:KEPT_OPTIMISERS])
     home.log(tx, "publish", f"published version {number}: {note}")
     return number

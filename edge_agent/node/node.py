@@ -91,6 +91,8 @@ class Node:
     def advance(self) -> float:
         """Do what is due, and return the uptime at which to be called again."""
         now = self._home.clock()
+        if self._home.database.fault():
+            self.notice_change()  # The plan then fails, and leaves the gate shut.
         stepped = self._planned is None or abs(now.step_since(self._planned)) > _STEP_NOTICED
         changed = self._post.changed
         # A caller's mail concerns that caller alone. Anything else may concern every peer.

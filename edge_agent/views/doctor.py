@@ -41,8 +41,7 @@ def _keys(home: Home) -> str:
 
 
 def _store(home: Home) -> str:
-    if damage := home.database.damage():
-        raise Failure(f"The database is damaged ({damage[0]}). Keep the folder for your engineer.")
+    home.database.check()
     return "The database is whole."
 
 
@@ -76,6 +75,6 @@ def _records(home: Home) -> str:
 def _outbox(home: Home) -> str:
     with home.read() as tx:
         for row in outbox.pending(tx):
-            if bundle_id(tx.blob(row.blob_id)) != row.bundle_id:
+            if not outbox.is_unmasked(row) and bundle_id(tx.blob(row.blob_id)) != row.bundle_id:
                 raise Failure(f"Bundle {row.id} is damaged. Use `outbox drop {row.id}`.")
     return "Every waiting bundle is whole."

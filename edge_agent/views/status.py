@@ -1,12 +1,11 @@
 """The one screen: can I transmit, what waits, what is in use, and what needs doing."""
 
 import math
-import shutil
 from collections.abc import Iterator
 from typing import Any
 
 from edge_agent.agent import planner
-from edge_agent.node import hooks, mail, windows
+from edge_agent.node import disk, hooks, mail, windows
 from edge_agent.node.emcon import clock_doubt
 from edge_agent.privacy import ledger
 from edge_agent.secure import progress
@@ -29,14 +28,15 @@ def status(outlook: Outlook) -> dict[str, Any]:
     pending, held = outbox.pending(tx), models.numbers(tx)
     contacts = [peer.last_contact_at for peer in tx.all(schema.peers, revoked=False)]
     last_contact = max(filter(None, contacts), default=None)
+    obstacle = "the database is damaged" if home.database.fault() else outlook.obstacle
     fields = {
         "name": tx.fact("name"),
         "role": "relay" if outlook.is_relay else tx.fact("role"),
         "now": iso(outlook.now),
         "daemon": outlook.running,
         "port": tx.fact("port"),
-        "can_transmit": outlook.obstacle is None,
-        "why_not": outlook.obstacle,
+        "can_transmit": obstacle is None,
+        "why_not": obstacle,
         "emcon": orders.level.mode,
         "emcon_level": orders.level.name,
         "next_window": outlook.next_window and window_fields(outlook.next_window),
@@ -47,7 +47,7 @@ def status(outlook: Outlook) -> dict[str, Any]:
         "clock": {"in_doubt": clock_doubt(orders) is not None, "doubt": clock_doubt(orders)},
         "attestation": attestation.attestation(outlook),
         "secure": progress.summary(home, tx),
-        "disk_free_bytes": shutil.disk_usage(home.paths.folder).free,
+        "disk_free_bytes": disk.free_bytes(home),
     }
     if not outlook.is_hub:
         plan = planner.plan(home, tx, orders)
@@ -76,6 +76,8 @@ def _budget(outlook: Outlook) -> dict[str, Any]:
 def _warnings(outlook: Outlook, fields: dict[str, Any]) -> Iterator[str]:
     """Each says what is wrong, and what to do."""
     tx = outlook.tx
+    if damage := outlook.home.database.fault():
+        yield f"{damage}."
     if not outlook.policy.readable:
         yield "The EMCON orders are unreadable. Give them again with `emcon set`."
     if doubt := fields["clock"]["doubt"]:
@@ -84,7 +86,7 @@ def _warnings(outlook: Outlook, fields: dict[str, Any]) -> Iterator[str]:
         yield "The daemon is not running. Start its service, or `edge-agent run`."
     if hooks.emcon_command_owed(outlook.home, outlook.orders):
         yield "emcon.command has not run for this level. Check the radio or firewall by hand."
-    if fields["disk_free_bytes"] < LOW_DISK_BYTES:
+    if fields["disk_free_bytes"] < LOW_DISK_BYTES + disk.reserve(outlook.home, tx):
         yield f"Only {format_size(fields['disk_free_bytes'])} of disk is free. Make room."
     if fault := tx.fact("worker_fault"):
         yield f"Background work is failing: {fault}. Run `doctor`."

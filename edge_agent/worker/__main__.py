@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from edge_agent.errors import Failure
 from edge_agent.faults import as_failure
+from edge_agent.node import disk
 from edge_agent.node.guest import KEY_BYTES, Guest
 from edge_agent.node.home import Home
 from edge_agent.worker.jobs import Jobs
@@ -47,6 +48,7 @@ def main() -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     try:
+        disk.sweep(home)
         answer(result=getattr(Jobs(home), job)(**arguments))
     except Exception as error:
         if (failure := as_failure(error)) is None:

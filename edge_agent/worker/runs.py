@@ -16,7 +16,7 @@ from edge_agent.codec import uplink
 from edge_agent.codec.uplink import Floats
 from edge_agent.errors import BadInput, Refused
 from edge_agent.learning import Learner, Stock
-from edge_agent.node import hooks, versions, windows
+from edge_agent.node import disk, hooks, versions, windows
 from edge_agent.node.home import Home, is_secure, require_agent, require_fleet
 from edge_agent.node.messages import SHORT_HASH_BYTES, Update
 from edge_agent.privacy import ledger
@@ -47,8 +47,9 @@ def train(
             raise Refused(f"the hub has stopped this agent's training: {halted}")
         resuming = Slot.TRAINING in models.numbers(tx)
         blocks = [] if resuming else _blocks(home, tx, planned)
-    if _is_vetoed(home, planned):
+    if _lacks_room(home, planned) or _is_vetoed(home, planned):
         return None
+    home.database.check()
     learner = make_learner()
     if not resuming:
         learner.examine([Stock.of(home.paths.records, block) for block in blocks])
@@ -112,7 +113,8 @@ def _descend(
         with home.read() as tx:
             _running(tx)
             paused, outdated = planned and tx.fact("paused"), _should_restart(home, tx)
-        if paused or outdated or now - saved_at >= _CHECKPOINT_SECONDS:
+            cramped = disk.shortage(home, tx)
+        if paused or cramped or outdated or now - saved_at >= _CHECKPOINT_SECONDS:
             with home.write() as tx:
                 _running(tx)
                 models.point(
@@ -122,7 +124,7 @@ def _descend(
                     schema.runs, {"id": run.id}, steps_done=done, seconds=run.seconds + now - began
                 )
             saved_at = home.clock().uptime
-            if paused or _is_vetoed(home, planned):
+            if paused or _lacks_room(home, planned) or _is_vetoed(home, planned):
                 return True, None
             if outdated:
                 return False, None
@@ -229,6 +231,15 @@ def _restart_if_wanted(home: Home, tx: Transaction) -> None:
         tx.update(schema.blocks, {"id": charged}, trained_on=base)
         models.point(tx, Slot.TRAINING, base)
         home.log(tx, "train", f"run {run.id} restarted on version {base}")
+
+
+def _lacks_room(home: Home, planned: bool) -> bool:
+    with home.read() as tx:
+        disk.make_room(home, disk.reserve(home, tx))
+        shortage = disk.shortage(home, tx)
+    if shortage and not planned:
+        raise Refused(f"training {shortage}; make room, and nothing is lost")
+    return bool(shortage)
 
 
 def _is_vetoed(home: Home, planned: bool) -> bool:
