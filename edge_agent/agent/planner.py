@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
-from edge_agent.agent import updates
 from edge_agent.node import disk, windows
 from edge_agent.node.home import Home, is_secure
 from edge_agent.privacy import ledger
@@ -68,7 +67,7 @@ def _fruitless_rounds(tx: Transaction) -> int:
     """Uploads since one last counted, past the few usually under way. Each has spent a run."""
     if not is_secure(tx):
         return 0
-    last = updates.last_sequence(tx)
+    last = tx.fact("last_update", [0])[0]
     oldest = last - _ROUNDS_IN_STEP - _MOST_DOUBLINGS
     recent = tx.all(schema.outbox, sequence=tuple(range(oldest + 1, last + 1)))
     since_success = takewhile(lambda row: row.state != outbox.State.COUNTED, reversed(recent))
