@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from xml.etree import ElementTree
+from xml.parsers import expat
 
 from sgp4.alpha5 import from_alpha5
 from sgp4.io import compute_checksum
@@ -21,6 +22,10 @@ from scheduler.units import DAY
 
 MAX_CHARACTERS = 64_000_000
 MAX_SATELLITES = 20_000
+MAX_SETS = 200_000
+MAX_FIELDS = 256  # of one set
+MAX_SEPARATORS = 5_000_000  # Each begins something that takes time and memory, however short.
+MAX_XML_DEPTH = 32
 TLE_WIDTH = 69
 
 _CATALOGUE_NUMBER = re.compile(r"\d{1,9}|[A-HJ-NP-Z]\d{4}")
@@ -56,7 +61,9 @@ class _Entry:
 
 def read_satellites(path: Path, wanted: str | None) -> tuple[Satellite, ...]:
     """The satellite with this name or number, or all of them; each with its newest elements."""
-    entries = list(_entries(path))
+    entries = list(islice(_entries(path), MAX_SETS + 1))
+    if len(entries) > MAX_SETS:
+        raise BadInput(f"{path} holds more than {MAX_SETS:,} element sets")
     if not entries:
         raise BadInput(f"{path} holds no orbital elements; it should be a TLE or OMM file")
     if wanted is not None:
@@ -99,11 +106,13 @@ def _catalogue_number(text: str) -> int | None:
 
 def _entries(path: Path) -> Iterator[_Entry]:
     text = read_text(path, MAX_CHARACTERS)
+    if sum(map(text.count, "\n,;|\t<[{=")) > MAX_SEPARATORS:
+        raise BadInput(f"{path} has more than {MAX_SEPARATORS:,} lines, fields and brackets")
     if text.lstrip().startswith("<"):
         return _xml_entries(path, text)
     if re.match(r"\s*(\{|\[\s*[{\]])", text) or re.search(r'"MEAN_MOTION"\s*:', text):
         return _json_entries(path, text)
-    if re.search(r"^\s*MEAN_MOTION\s*=", text, re.MULTILINE):
+    if re.search(r"^[^\S\n]*MEAN_MOTION\s*=", text, re.MULTILINE):
         return _keyword_entries(path, text)
     if re.search(r"mean[_ ]motion|eccentricity", text[:10_000], re.IGNORECASE):
         return _csv_entries(path)
@@ -179,7 +188,7 @@ def _check_tle_line(line: str) -> None:
 
 
 def _csv_entries(path: Path) -> Iterator[_Entry]:
-    table = read_table(path, "MEAN_MOTION", "ECCENTRICITY")
+    table = read_table(path, "MEAN_MOTION", "ECCENTRICITY", most_columns=MAX_FIELDS)
     for line, cells in table.rows():
         yield _omm_entry(path, f"line {line}", dict(zip(table.header, cells, strict=True)))
 
@@ -198,15 +207,39 @@ def _json_entries(path: Path, text: str) -> Iterator[_Entry]:
 
 
 def _xml_entries(path: Path, text: str) -> Iterator[_Entry]:
-    if "<!ENTITY" in text:
-        raise BadInput(f"{path} defines XML entities, which an OMM never does")
+    """No tree is built and no namespace expanded, since either can far outgrow the file."""
+    if "<!ENTITY" in text or "<!ATTLIST" in text:
+        raise BadInput(f"{path} defines XML entities or attributes, which an OMM never does")
+    inside: list[str] = []
+    pieces: list[str] = []
+    fields: dict[str, str] = {}
+    entries: list[_Entry] = []
+
+    def start(tag: str, attributes: object) -> None:
+        inside.append(tag.rpartition(":")[2])
+        pieces.clear()
+        if len(inside) > MAX_XML_DEPTH:
+            raise BadInput(f"{path} is nested more than {MAX_XML_DEPTH} deep")
+
+    def end(tag: str) -> None:
+        if inside[-2:] == ["body", "segment"]:
+            if len(entries) <= MAX_SETS:
+                entries.append(_omm_entry(path, f"satellite {len(entries) + 1}", fields))
+            fields.clear()
+        elif "segment" in inside and len(fields) <= MAX_FIELDS:
+            fields[inside[-1]] = "".join(pieces)
+        pieces.clear()
+        inside.pop()
+
+    parser = expat.ParserCreate()
+    parser.buffer_text = True
+    parser.StartElementHandler, parser.EndElementHandler = start, end
+    parser.CharacterDataHandler = pieces.append
     try:
-        root = ElementTree.fromstring(text.lstrip())
-    except ElementTree.ParseError as error:
+        parser.Parse(text.lstrip(), True)
+    except expat.ExpatError as error:
         raise BadInput(f"{path} is not valid XML: {error}") from None
-    for count, segment in enumerate(root.iterfind(".//{*}body/{*}segment"), 1):
-        fields = {each.tag.rpartition("}")[2]: each.text for each in segment.iterfind("{*}*//")}
-        yield _omm_entry(path, f"satellite {count}", fields)
+    return iter(entries)
 
 
 def _keyword_entries(path: Path, text: str) -> Iterator[_Entry]:
@@ -217,10 +250,12 @@ def _keyword_entries(path: Path, text: str) -> Iterator[_Entry]:
 
 
 def _omm_entry(path: Path, place: str, raw: Mapping[str, object]) -> _Entry:
+    if len(raw) > MAX_FIELDS:
+        raise BadInput(f"{path}, {place}: it has more than {MAX_FIELDS} fields")
     fields = {
         column_key(key).upper().replace(" ", "_"): str(value).strip()
         for key, value in raw.items()
-        if isinstance(value, str | int | float)
+        if isinstance(value, str | int | float) and value != ""
     }
     name = _name(fields.get("OBJECT_NAME", ""))
     digits = fields.get("NORAD_CAT_ID", "")

@@ -9,6 +9,7 @@ from edge_agent.errors import BadInput
 from edge_agent.readers.text import read_text
 
 MAX_CHARACTERS = 1_000_000
+MAX_DOTS = 4000  # tomllib takes memory by the square of the dots in a key
 
 # What a faulty line looks like, and the cure. The first that matches is given.
 _HINTS = {
@@ -25,6 +26,8 @@ _HINTS = {
 
 def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path, MAX_CHARACTERS)
+    if text.count(".") > MAX_DOTS:
+        raise BadInput(f"{path} has more than {MAX_DOTS:,} dots, too many for a settings file")
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

@@ -16,6 +16,7 @@ DELIMITERS = "\t;|,"  # The comma is last, because it also turns up in numbers a
 ALIGNED = "  "  # a printed report, whose columns stand two or more spaces apart
 HEADER_WITHIN_ROWS = 100
 MAX_LINE = 8_000_000
+MAX_COLUMNS = 1_000_000
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
 _GROUPING = {mark: rf"[{other} '\u2019\xa0\u202f]" for mark, other in (".,", ",.")}
@@ -120,7 +121,12 @@ class Table:
         return cells[:width] + [""] * (width - len(cells))
 
 
-def read_table(path: Path, *known: str | re.Pattern[str], aligned: bool = False) -> Table:
+def read_table(
+    path: Path,
+    *known: str | re.Pattern[str],
+    aligned: bool = False,
+    most_columns: int = MAX_COLUMNS,
+) -> Table:
     """Find the delimiter and the header, which is the widest row that holds a `known` name.
 
     If none does it is the widest row, so that the caller can say which columns there are.
@@ -130,7 +136,7 @@ def read_table(path: Path, *known: str | re.Pattern[str], aligned: bool = False)
         sample = file.read(MAX_LINE)
     if "\0" in sample:
         raise BadInput(f"{path} is damaged or is not text")
-    declared = re.match(r'"?sep=(.)', sample, re.IGNORECASE)
+    declared = re.match(r'"?sep=([^"\n])', sample, re.IGNORECASE)
     names = {column_key(name) for name in known if isinstance(name, str)}
     patterns = [name for name in known if not isinstance(name, str)]
 
@@ -142,13 +148,13 @@ def read_table(path: Path, *known: str | re.Pattern[str], aligned: bool = False)
     candidates = [
         candidate
         for delimiter in (declared[1] if declared else DELIMITERS)
-        for candidate in _first_rows(path, sample, delimiter)
+        for candidate in _first_rows(path, sample, delimiter, most_columns)
     ]
     if not candidates:
         raise BadInput(f"{path} is empty")
     best = max(candidates, key=likeness)
     if aligned and not likeness(best)[0]:
-        best = max([best, *_first_rows(path, sample, ALIGNED)], key=likeness)
+        best = max([best, *_first_rows(path, sample, ALIGNED, most_columns)], key=likeness)
     return best
 
 
@@ -183,12 +189,14 @@ def _reader(lines: Iterable[str], delimiter: str, *, strict: bool) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def _first_rows(path: Path, sample: str, delimiter: str) -> Iterator[Table]:
+def _first_rows(path: Path, sample: str, delimiter: str, most_columns: int) -> Iterator[Table]:
     reader = _reader(io.StringIO(sample), delimiter, strict=False)
     widest = 0
     try:
         for cells in islice(reader, HEADER_WITHIN_ROWS):
-            names = _names(cells)
+            if any(islice(cells, most_columns, None)):
+                raise BadInput(f"{path} has more than {most_columns:,} columns")
+            names = _names(cells[:most_columns])
             filled = sum(map(bool, names))
             # A row of numbers under a row as wide is data, even if its label is "target".
             if filled > widest or (names and not any(map(_is_number, names))):

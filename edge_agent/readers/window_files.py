@@ -16,6 +16,8 @@ from scheduler.windows import Once, Rule
 
 MAX_CHARACTERS = 8_000_000
 MAX_WINDOWS = 20_000
+MAX_LINES = 400_000
+MAX_COLUMNS = 256
 
 # Columns are known by name. A zone or a unit may follow, in brackets or as another word.
 _START = r"start|starts|begin|begins|from|open|opens|aos|rise"
@@ -79,6 +81,8 @@ class _Column:
 def read_windows(path: Path, now: float) -> list[ImportedWindow]:
     """The file's distinct windows, in its order. The content decides the format, not the name."""
     text = read_text(path, MAX_CHARACTERS)
+    if text.count("\n") > MAX_LINES:
+        raise BadInput(f"{path} has more than {MAX_LINES:,} lines; import a shorter period")
     if re.search(r"^1 \w{5}[UCS] .{55,}\n2 |MEAN_MOTION", text, re.MULTILINE):
         raise BadInput(f"{path} holds orbital elements; use `edge-agent window satellite`")
     if re.search(r"^BEGIN:(VCALENDAR|VEVENT)", text, re.IGNORECASE | re.MULTILINE):
@@ -113,7 +117,9 @@ def _window(rule: Rule, fields: Mapping[str, str]) -> ImportedWindow:
 
 
 def _table_windows(path: Path, now: float) -> Iterator[ImportedWindow]:
-    table = read_table(path, _COLUMNS["start"], _COLUMNS["start_date"], aligned=True)
+    table = read_table(
+        path, _COLUMNS["start"], _COLUMNS["start_date"], aligned=True, most_columns=MAX_COLUMNS
+    )
     columns = _columns(table)
     every_row = (
         (line, {field: cells[column.index].strip() for field, column in columns.items()})
@@ -141,7 +147,7 @@ def _table_windows(path: Path, now: float) -> Iterator[ImportedWindow]:
 
 def _is_heading(cells: list[str]) -> bool:
     """Reports put a line such as `Facility1-To-Satellite1` above each of their tables."""
-    filled = [cell.strip() for cell in cells if cell.strip()]
+    filled = [cell.strip() for cell in filter(None, cells) if cell.strip()]
     return len(filled) == 1 and not re.search(r"^[\d+]|^now\b|\d:\d\d", filled[0])
 
 
