@@ -17,6 +17,7 @@ from transport.identity import PUBLIC_BYTES, SIGNATURE_BYTES, Identity, PublicId
 _KEYS_BYTES = PUBLIC_BYTES - 1
 SUCCESSION_BYTES = _KEYS_BYTES + SIGNATURE_BYTES
 MOST_SUCCESSIONS = 1000
+LONGEST_LINEAGE_BYTES = PUBLIC_BYTES + MOST_SUCCESSIONS * SUCCESSION_BYTES
 _CONTEXT = b"succession"
 
 
@@ -62,6 +63,8 @@ class Lineage:
 
     def followed(self, successions: bytes) -> Self:
         """Those already known are skipped. Any other must be signed by the newest key so far."""
+        if len(successions) > MOST_SUCCESSIONS * SUCCESSION_BYTES:
+            raise TransportError(f"a chain has more than {MOST_SUCCESSIONS:,} changes of keys")
         if len(successions) % SUCCESSION_BYTES:
             raise TransportError("a chain of keys is cut short")
         lineage, known = self, set(_split(self.chain))

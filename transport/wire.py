@@ -19,6 +19,7 @@ HEADROOM_BYTES = 80
 LONG_BYTES = IP_UDP_HEADER_BYTES + 51
 SHORT_BYTES = IP_UDP_HEADER_BYTES + 24
 FEEDBACK_BYTES = IP_UDP_HEADER_BYTES + 31
+MOST_RECEIPTS = 64  # each costs its recipient a transaction
 _SMALLEST_SYMBOL = (MIN_DATAGRAM_BYTES - HEADROOM_BYTES) // 2
 
 _ASKS, _RECEIPTS, _REPORT, _NEEDS, _OFFER, _SYMBOL = (1 << bit for bit in range(6))
@@ -164,7 +165,9 @@ def decode(data: bytes, *, opens: bool) -> Message:
     if opens:
         message.opening = _decode_opening(reader)
     if flags & _RECEIPTS:
-        message.receipts = tuple(reader.take(BUNDLE_ID_BYTES) for _ in range(reader.varint()))
+        if (count := reader.varint()) > MOST_RECEIPTS:
+            raise TransportError(f"the message has more than {MOST_RECEIPTS} receipts")
+        message.receipts = tuple(reader.take(BUNDLE_ID_BYTES) for _ in range(count))
     if flags & _REPORT:
         counts = reader.varint(), reader.varint(), reader.varint() * _TICK_SECONDS
         if flags & _NEEDS:

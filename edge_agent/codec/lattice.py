@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import cbor2
 import numpy as np
 
-from edge_agent.codec import planes
+from edge_agent.codec import cbor, planes
 from edge_agent.codec.layout import Layout
 from edge_agent.codec.uplink import FURTHEST, Floats, round_to, small_model_share
 from edge_agent.errors import BadInput
@@ -16,6 +16,7 @@ from edge_agent.errors import BadInput
 # Biases and norm scales matter more for each value than a large matrix does, and cost little.
 _FINEST_SHARE = 1 / 8
 _COARSEST = 2  # times a tensor's first spread
+_LARGEST_STEP = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,8 @@ class Point:
 
     @classmethod
     def from_snapshot(cls, layout: Layout, snapshot: bytes) -> "Point":
-        steps, payload = cbor2.loads(snapshot)
-        if len(steps) != len(layout.trainable):
-            raise BadInput("the snapshot is of another model")
-        return cls(layout, tuple(steps), planes.unpack(payload, layout.parameters))
+        steps, payload = _read_snapshot(layout, snapshot)
+        return cls(layout, steps, planes.unpack(payload, layout.parameters))
 
     def towards(self, weights: Floats, threshold: float) -> "Point":
         """A value moves only once it is `threshold` of a step out, so that it does not flicker."""
@@ -69,7 +68,7 @@ class Point:
 
 def checked_chunks(layout: Layout, snapshot: bytes, expected: bytes) -> Iterator[planes.Integers]:
     """A snapshot's integers, a few at a time. After the last, a wrong digest raises BadInput."""
-    steps, payload = cbor2.loads(snapshot)
+    steps, payload = _read_snapshot(layout, snapshot)
     digest = hashlib.sha256(_heading(layout, steps))
     for chunk in planes.unpack_chunks(payload, layout.parameters):
         digest.update(chunk.astype("<i4", copy=False).data)
@@ -95,6 +94,23 @@ def choose_steps(layout: Layout, weights: Floats, round_change: float) -> tuple[
         step = min(step, max(_COARSEST * spread, step * _FINEST_SHARE)) if spread else step
         steps.append(float(np.float32(step)))
     return tuple(steps)
+
+
+def _read_snapshot(layout: Layout, snapshot: bytes) -> tuple[tuple[float, ...], bytes]:
+    try:
+        content = cbor.loads(snapshot, cbor.MOST_ITEMS + len(layout.trainable))
+    except BadInput as fault:
+        raise BadInput(f"the snapshot is damaged: {fault}") from None
+    match content:
+        case [list(steps), bytes(payload)] if all(map(_is_step, steps)):
+            if len(steps) != len(layout.trainable):
+                raise BadInput("the snapshot is of another model")
+            return tuple(steps), payload
+    raise BadInput("the snapshot is damaged: it does not hold steps and values")
+
+
+def _is_step(step: object) -> bool:
+    return isinstance(step, float) and 0 < step <= _LARGEST_STEP
 
 
 def _heading(layout: Layout, steps: tuple[float, ...]) -> bytes:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any
@@ -63,6 +64,11 @@ class Layout:
     @property
     def parameters(self) -> int:
         return self.trainable[-1][1].stop if self.trainable else 0
+
+    @property
+    def frozen_bytes(self) -> int:
+        own = (each for each in self.entries if not each.trainable and each.same_as is None)
+        return sum(each.size * int(re.sub(r"\D", "", each.dtype) or 8) // 8 for each in own)
 
     def difference(self, fleet: "Layout") -> str | None:
         """The first way in which this recipe's model is not the fleet's."""

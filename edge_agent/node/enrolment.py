@@ -4,28 +4,52 @@ import hashlib
 import math
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
+from edge_agent.codec.layout import Layout
+from edge_agent.codec.tensors import frozen_digest
 from edge_agent.errors import BadInput
-from edge_agent.node.messages import Manifest, Policy, Positive, Seat, Whole, decode, encode
+from edge_agent.node.messages import (
+    FAIL_FAST,
+    Keys,
+    Manifest,
+    Policy,
+    Positive,
+    Seat,
+    Short,
+    Whole,
+    decode,
+    encode,
+)
 from edge_agent.node.sealing import open_with_any
-from edge_agent.settings import SMALLEST_COHORT
+from edge_agent.readers.text import open_bytes
+from edge_agent.settings import FLEET_SECTIONS, SMALLEST_COHORT, resolve
 from edge_agent.tiers import Tier
 from transport import bundle
 from transport.errors import TransportError
 from transport.identity import PUBLIC_BYTES, Identity, PublicIdentity
-from transport.lineage import MOST_SUCCESSIONS, SUCCESSION_BYTES, Lineage
+from transport.lineage import LONGEST_LINEAGE_BYTES, Lineage
 
 _FORMAT = 1
-_LARGEST_REQUEST = 4096 + MOST_SUCCESSIONS * SUCCESSION_BYTES
+_LARGEST_REQUEST = 4096 + LONGEST_LINEAGE_BYTES
+_LARGEST_GRANT = _LARGEST_REQUEST + bundle.MAX_BUNDLE_BYTES
+_MOST_GRANT_ITEMS = 2_000_000  # It names every tensor, class and column.
+_BEGINNING = re.compile(rb"..edge-agent ", re.DOTALL)  # two CBOR heads, and then the kind
+_READ_AT_ONCE = 1 << 20
 _RELAY_MARK = b" relay"
 _CHARTER_CONTEXT = b"charter"
 _VOUCHER_CONTEXT = b"roster"
 _WHO_BYTES = 8
 _NAME = re.compile(r"[^\W_][\w.-]{0,39}")
+
+_Names = Annotated[list[str], FAIL_FAST]
+_Shape = Annotated[list[Whole], Field(max_length=64)]
+_Dtype = Annotated[str, Field(pattern=r"^(bool|b?float(16|32|64)|u?int(8|16|32|64))$")]
+_Entries = Annotated[list[tuple[str, _Shape, _Dtype, bool, str | None]], FAIL_FAST]
 
 
 class Signed(NamedTuple):
@@ -36,9 +60,9 @@ class Signed(NamedTuple):
 
     kind: Literal["edge-agent request", "edge-agent grant"]
     format: Whole
-    signer: bytes
+    signer: Keys
     content: bytes
-    signature: bytes
+    signature: Short
 
 
 class Request(NamedTuple):
@@ -50,28 +74,28 @@ class Request(NamedTuple):
 class Charter(NamedTuple):
     """What the top hub pins for everyone below its relays: its keys, and the privacy ceilings."""
 
-    signer: bytes
+    signer: Keys
     delta: Positive
     ceilings: dict[str, Positive]
-    signature: bytes
+    signature: Short
 
 
 class Secrecy(NamedTuple):
     """Updates leave only masked, among at least this many members."""
 
-    smallest_cohort: Annotated[int, Field(ge=SMALLEST_COHORT)]
+    smallest_cohort: Annotated[Whole, Field(ge=SMALLEST_COHORT)]
 
 
 class Grant(NamedTuple):
     """Only a grant to a relay, or from one, has a charter."""
 
     name: str
-    hub: bytes
+    hub: Keys
     address: str
     policy: Policy
-    layout: Any
-    classes: list[str] | None
-    columns: list[str] | None
+    layout: tuple[_Entries, Short]
+    classes: _Names | None
+    columns: _Names | None
     frozen: bytes
     manifest: Manifest
     snapshot: bytes
@@ -85,7 +109,7 @@ def check_name(name: str) -> str:
     """A name becomes a file name and a table cell, so it is kept plain."""
     if not _NAME.fullmatch(name):
         raise BadInput(
-            f"{name!r} cannot be a name: use up to 40 letters, digits, dots, dashes and "
+            f"{name[:80]!r} cannot be a name: use up to 40 letters, digits, dots, dashes and "
             "underscores, starting with a letter or digit"
         )
     return name
@@ -127,7 +151,7 @@ def signer_of(grant: Grant) -> Lineage:
     except TransportError:
         raise BadInput("the top hub did not sign the privacy ceilings in this grant") from None
     privacy = grant.policy.settings["privacy"]
-    looser = (privacy["ceilings"].get(tier, math.inf) > charter.ceilings[tier] for tier in Tier)
+    looser = (privacy["ceilings"].get(t, math.inf) > charter.ceilings.get(t, 0) for t in Tier)
     if privacy["delta"] > charter.delta or any(looser):
         raise BadInput("this grant's privacy ceilings are looser than the top hub's")
     return top
@@ -155,10 +179,34 @@ def make_grant(authority: Identity, agent: PublicIdentity, grant: Grant) -> byte
 
 def read_grant(path: Path, identity: Identity) -> tuple[PublicIdentity, Grant]:
     """The enrolment key that signed it, and what it says."""
-    authority, sealed = _read(path, "grant", bundle.MAX_BUNDLE_BYTES)
+    authority, sealed = _read(path, "grant", _LARGEST_GRANT)
     if bundle.addressing(sealed)[1] != identity.public.node_id:
         raise BadInput(f"{path} is a grant for another agent, or for keys that this one replaced")
-    return authority.current, decode(Grant, open_with_any(identity, authority.current, sealed)[2])
+    body = open_with_any(identity, authority.current, sealed)[2]
+    try:
+        grant = decode(Grant, body, _MOST_GRANT_ITEMS)
+        _check_grant(grant)
+    except BadInput as fault:
+        raise BadInput(f"{path} cannot be used: {fault}") from None
+    return authority.current, grant
+
+
+def _check_grant(grant: Grant) -> None:
+    """Anyone can sign a grant, and the fingerprints are compared only after it is read."""
+    check_name(grant.name)
+    settings, layout = grant.policy.settings, Layout.from_wire(grant.layout)
+    match settings.get("privacy"):
+        case {"delta": float(), "ceilings": dict(ceilings)} if (
+            settings.keys() >= set(FLEET_SECTIONS)
+            and all(isinstance(ceilings.get(tier), int | float) for tier in Tier)
+            and len(ceilings) == len(Tier)
+        ):
+            resolve({}, settings, "its settings")
+        case _:
+            raise BadInput("it lacks some of the fleet's settings or privacy ceilings")
+    frozen = len(grant.frozen), frozen_digest(grant.frozen)
+    if frozen != (layout.frozen_bytes, layout.frozen_digest):
+        raise BadInput("its frozen weights are not those of its model")
 
 
 def _signed(signer: Identity, kind: Any, content: bytes) -> bytes:
@@ -168,12 +216,9 @@ def _signed(signer: Identity, kind: Any, content: bytes) -> bytes:
 
 def _read(path: Path, kind: str, largest: int) -> tuple[Lineage, bytes]:
     damaged = BadInput(f"{path} is damaged, or is not a {kind}")
+    data = _content(path, largest)
     try:
-        if path.stat().st_size > largest:
-            raise damaged
-        signed = decode(Signed, path.read_bytes())
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+        signed = decode(Signed, data)
     except BadInput:
         raise damaged from None
     if signed.kind != f"edge-agent {kind}":
@@ -186,3 +231,16 @@ def _read(path: Path, kind: str, largest: int) -> tuple[Lineage, bytes]:
     except TransportError:
         raise damaged from None
     return signer, signed.content
+
+
+def _content(path: Path, largest: int) -> bytes:
+    """Nothing, if it is too large or begins wrongly. A pipe or a device states no size."""
+    pieces: list[bytes] = []
+    with open_bytes(path) as file:
+        if os.fstat(file.fileno()).st_size > largest:
+            return b""
+        for piece in iter(partial(file.read, _READ_AT_ONCE), b""):
+            pieces.append(piece)
+            if not _BEGINNING.match(pieces[0]) or sum(map(len, pieces)) > largest:
+                return b""
+    return b"".join(pieces)

@@ -4,20 +4,37 @@ from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args
 
 import cbor2
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
+from edge_agent.codec import cbor
 from edge_agent.errors import BadInput
 from edge_agent.tiers import Tier
+from scheduler.times import EARLIEST
+from scheduler.units import DAY
+from transport.contact import MAX_DATAGRAM_BYTES, MIN_DATAGRAM_BYTES
+from transport.lineage import LONGEST_LINEAGE_BYTES
 
 SHORT_HASH_BYTES = 8
 LARGEST_WHOLE = 2**53 - 1
 MOST_SEATS = 31
+MOST_RECEIPTS = 1024
+MOST_PERIODS = 1000
+MOST_REPEATS_A_DAY = 20_000
+_RADIOS_AT_FULL_PACE = 5  # Planning goes over the occurrences once for each radio.
+LONGEST_REASON = 1000
 
 Whole = Annotated[int, Field(ge=0, le=LARGEST_WHOLE)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[Finite, Field(gt=0)]
 Digest = Annotated[bytes, Field(min_length=32, max_length=32)]
+Short = Annotated[bytes, Field(max_length=256)]  # a hash, key or signature, which is often stored
+Keys = Annotated[bytes, Field(max_length=LONGEST_LINEAGE_BYTES)]
+# Without this, each bad item of a long list would be described, at a kilobyte or so apiece.
+FAIL_FAST = Field(fail_fast=True)
 _BySeat = Field(max_length=MOST_SEATS)
+_Envelope = Annotated[bytes, Field(max_length=2048)]
+_Reason = Annotated[str, AfterValidator(lambda reason: reason[:LONGEST_REASON])]
+_Seconds = Annotated[float, Field(le=1e11)]  # two of them still add up to a date
 Body = TypeVar("Body")
 
 
@@ -25,9 +42,9 @@ class Manifest(NamedTuple):
     """The hub's word that `digest` is this version. `parent` begins its predecessor's digest."""
 
     number: Whole
-    digest: bytes
-    parent: bytes
-    signature: bytes
+    digest: Short
+    parent: Short
+    signature: Short
 
 
 class Relayed(NamedTuple):
@@ -50,15 +67,15 @@ class Masking(NamedTuple):
 
     round: Digest
     commitments: Annotated[list[Digest], _BySeat]
-    signature: bytes
-    envelopes: Annotated[list[bytes], _BySeat]
+    signature: Short
+    envelopes: Annotated[list[_Envelope], _BySeat]
 
 
 class Update(NamedTuple):
     sequence: Whole
-    parent: bytes
+    parent: Short
     base_version: Whole
-    base_digest: bytes
+    base_digest: Short
     tier: Tier
     epsilon: Finite
     records: Whole
@@ -75,23 +92,23 @@ class Outcome(NamedTuple):
 
     sequence: Whole
     state: Literal["counted", "refused", "expired", "forked", "baseless"]
-    detail: Whole | str
+    detail: Whole | _Reason
 
 
 class Model(NamedTuple):
     """A delta from version `start`, or a snapshot. The digest is recomputed, so it is not sent."""
 
     number: Whole
-    parent: bytes
-    signature: bytes
+    parent: Short
+    signature: Short
     start: Whole | None
     payload: bytes
-    outcomes: list[Outcome]
-    successions: bytes | None = None  # of the top hub's keys, since those that signed `start`
+    outcomes: Annotated[list[Outcome], FAIL_FAST]
+    successions: Keys | None = None  # of the top hub's keys, since those that signed `start`
 
 
 class Outcomes(NamedTuple):
-    outcomes: list[Outcome]
+    outcomes: Annotated[list[Outcome], FAIL_FAST]
 
 
 class Report(NamedTuple):
@@ -103,23 +120,33 @@ class Report(NamedTuple):
 class Period(NamedTuple):
     """A stretch of UTC seconds that may repeat. One with no start is always."""
 
-    start: Finite | None
-    length: Positive | None
-    every: Annotated[Finite, Field(ge=1)] | None
+    start: Annotated[_Seconds, Field(ge=EARLIEST)] | None
+    length: Annotated[_Seconds, Field(ge=1e-4)] | None
+    every: Annotated[_Seconds, Field(ge=1)] | None
 
 
 class Opening(NamedTuple):
     period: Period
-    rate_bps: Positive
-    round_trip: Positive | None
-    datagram_bytes: Whole | None
+    rate_bps: Annotated[float, Field(ge=1e-6, le=1e19)]
+    round_trip: Annotated[_Seconds, Field(gt=0)] | None
+    datagram_bytes: Annotated[int, Field(ge=MIN_DATAGRAM_BYTES, le=MAX_DATAGRAM_BYTES)] | None
     byte_allowance: Whole | None
+
+
+def _sparse(entries: list[Opening | Period]) -> list[Opening | Period]:
+    """A hub lists each occurrence as it plans, so one agent's could hold up the whole fleet."""
+    periods = (each.period if isinstance(each, Opening) else each for each in entries)
+    radios = {each[1:] for each in entries if isinstance(each, Opening)}
+    most = MOST_REPEATS_A_DAY * _RADIOS_AT_FULL_PACE // max(_RADIOS_AT_FULL_PACE, len(radios))
+    if sum(DAY / period.every for period in periods if period.every) > most:
+        raise ValueError(f"it repeats more than {most:,} times a day")
+    return entries
 
 
 class Schedule(NamedTuple):
     serial: Whole
-    windows: Annotated[list[Opening], Field(max_length=1000)]
-    silences: Annotated[list[Period], Field(max_length=1000)]
+    windows: Annotated[list[Opening], Field(max_length=MOST_PERIODS), AfterValidator(_sparse)]
+    silences: Annotated[list[Period], Field(max_length=MOST_PERIODS), AfterValidator(_sparse)]
 
 
 class Policy(NamedTuple):
@@ -133,7 +160,7 @@ class Evidence(NamedTuple):
     """A hub's guest key and the evidence for it. Both are empty once it stops running attested."""
 
     serial: Whole
-    key: bytes
+    key: Short
     evidence: bytes
 
 
@@ -152,23 +179,23 @@ class Offer(NamedTuple):
 class Seat(NamedTuple):
     """A member's keys, and the enrolment key's word for the first of them."""
 
-    lineage: bytes
-    voucher: bytes
+    lineage: Keys
+    voucher: Short
 
 
 class Descriptor(NamedTuple):
     """A secure round. Its threshold is not here, because each member works that out for itself."""
 
     number: Whole
-    nonce: bytes
+    nonce: Short
     roster: Annotated[list[Seat], _BySeat]
     bits: Annotated[int, Field(ge=2, le=16)]
     step: Annotated[float, Field(ge=1e-12, le=1e6)]
     usual_records: Annotated[Whole, Field(ge=1)] | None
     model: Whole
-    model_digest: bytes
+    model_digest: Short
     oldest_base: Whole
-    training: bytes  # the digest of the settings that every update in it was made under
+    training: Short  # the digest of the settings that every update in it was made under
 
 
 class Invitation(NamedTuple):
@@ -183,8 +210,8 @@ class Witness(NamedTuple):
 
     seat: Whole
     summary: Digest
-    signature: bytes
-    envelope: bytes
+    signature: Short
+    envelope: _Envelope
 
 
 class Roll(NamedTuple):
@@ -202,7 +229,7 @@ class Shares(NamedTuple):
 class Receipt(NamedTuple):
     """For a courier. On a link, receipts are part of the protocol."""
 
-    bundle_ids: list[bytes]
+    bundle_ids: Annotated[list[Short], Field(max_length=MOST_RECEIPTS)]
 
 
 _Secure = Offer | Invitation | Roll | Shares
@@ -230,12 +257,16 @@ def encode(body: tuple[Any, ...]) -> bytes:
     return cbor2.dumps(body, canonical=True)
 
 
-def decode(shape: type[Body], data: bytes) -> Body:
+def decode(shape: type[Body], data: bytes, most_items: int = cbor.MOST_ITEMS) -> Body:
     try:
-        body: Body = _adapter(shape).validate_python(cbor2.loads(data))  # type: ignore[arg-type]
-    except (cbor2.CBORError, ValidationError, RecursionError):
-        raise BadInput(f"it is not a well-formed {shape.__name__.lower()}") from None
-    return body
+        body: Body = _adapter(shape).validate_python(cbor.loads(data, most_items))  # type: ignore[arg-type]
+    except BadInput as fault:
+        cause = str(fault)
+    except ValidationError as faults:
+        cause = faults.errors(include_input=False)[0]["msg"].removeprefix("Value error, ")
+    else:
+        return body
+    raise BadInput(f"it is not a well-formed {shape.__name__.lower()} ({cause})")
 
 
 def decode_kind(kind: str, data: bytes) -> Message:
