@@ -137,6 +137,47 @@ def test_a_replay_cannot_redirect_a_live_transfer(rig):
     assert {sent.address for sent in rig.hub.sent} == {rig.agent.address}
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_replays_at_any_moment_change_nothing_that_is_sent(tmp_path, seed):
+    """Through calls, pushes and restarts, a run with replays sends what one without does."""
+
+    def air(folder, replays):
+        rig, story = Rig(folder, Quality(64_000, 0.3), seed), random.Random(seed)
+        heard, chance = [], random.Random(seed)
+        for _ in range(12):
+            node = story.choice([rig.agent, rig.hub])
+            if story.random() < 0.3:
+                node.restart()
+            node.queue(story.choice([100, 9000]))
+            rig.call(5) if story.random() < 0.7 else rig.push(0.1, 5)
+            for _ in range(20):
+                rig.run(0.4)
+                if replays:
+                    heard = [s for s in rig.agent.sent + rig.hub.sent if s.at < rig.now - 1]
+                for sent in chance.sample(heard, min(5, len(heard))):
+                    for each in rig.agent, rig.hub:
+                        each.link.receive(sent.datagram, ELSEWHERE, rig.now)
+        assert bool(heard) == replays
+        return [(node.sent, node.addresses_heard) for node in (rig.agent, rig.hub)]
+
+    assert air(tmp_path / "with", replays=True) == air(tmp_path / "without", replays=False)
+
+
+def test_a_call_that_never_arrived_is_void_once_a_later_one_has(rig):
+    rig.loses = lambda node, datagram: True
+    rig.call(10)
+    rig.run(20)
+    missed, rig.loses = list(rig.agent.sent), lambda node, datagram: False
+    exchange(rig)
+    rig.hub.queue(1000)
+    before = traces(rig.hub)
+    for sent in missed:
+        rig.hub.link.receive(sent.datagram, ELSEWHERE, rig.now)
+    rig.run(20)
+    assert missed
+    assert traces(rig.hub) == before
+
+
 def test_the_hub_follows_an_agent_to_a_new_address(rig):
     rig.hub.queue(100_000)
     rig.call()
