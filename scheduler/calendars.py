@@ -53,13 +53,20 @@ def event_spans(events: list[Any]) -> list[Span]:
     return [(start, end) for start, end in spans if start < end]
 
 
+def parse_calendars(text: str) -> list[Any]:
+    import icalendar
+
+    # This empties the library's cache, where the first zone of a name stands for all later ones.
+    icalendar.use_zoneinfo()  # type: ignore[no-untyped-call]
+    return list(icalendar.Calendar.from_ical(text.encode(), multiple=True))
+
+
 @lru_cache(maxsize=256)
 def series(text: str) -> Any:
     """The library's query over the events of a VCALENDAR."""
-    import icalendar
     import recurring_ical_events
 
-    return recurring_ical_events.of(icalendar.Calendar.from_ical(text.encode()))
+    return recurring_ical_events.of(parse_calendars(text)[0])
 
 
 @lru_cache(maxsize=1024)

@@ -15,7 +15,7 @@ from dateutil.rrule import rrulestr  # type: ignore[import-untyped]
 
 from edge_agent.errors import BadInput
 from edge_agent.readers.text import located
-from scheduler.calendars import Calendar, event_spans, series, timestamp
+from scheduler.calendars import Calendar, event_spans, parse_calendars, series, timestamp
 from scheduler.units import DAY, HOUR, MINUTE
 from scheduler.windows import Once, Rule
 
@@ -51,7 +51,7 @@ def read_calendar(path: Path, text: str, now: float) -> Iterator[tuple[str, Rule
         raise BadInput(f"{path} does not end with END:VCALENDAR, so it may be cut short")
     _check_outline(path, text)
     try:
-        calendars: list[Any] = icalendar.Calendar.from_ical(text.encode(), multiple=True)
+        calendars = parse_calendars(text)
     except (*_LIBRARY_FAULTS, ValueError, OSError) as error:
         raise BadInput(f"{path} is not valid iCalendar: {str(error)[:200]}") from None
 

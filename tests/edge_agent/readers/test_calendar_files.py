@@ -48,6 +48,14 @@ def test_zones(write, head, start, expected, recurrence):
     assert starts(write(calendar(f"{start} DURATION:P1D {recurrence}", head=head))) == [expected]
 
 
+def test_two_files_may_give_one_name_to_different_zones(write):
+    event = "DTSTART;TZID=Ship:20270326T120000 DURATION:PT1H RRULE:FREQ=YEARLY"
+    heads = SHIP_ZONE, SHIP_ZONE.replace("+0300", "+0500")
+    rules = [read_windows(write(calendar(event, head=head)), NOW)[0].rule for head in heads]
+    opens = [rule.spans(NOW + 3e7, NOW + 4e7)[0][0] for rule in rules]
+    assert list(map(format_time, opens)) == ["2028-03-26 09:00Z", "2028-03-26 07:00Z"]
+
+
 def test_daylight_saving_exceptions_and_overrides(write):
     oslo = ";TZID=Europe/Oslo:202703"
     text = calendar(
