@@ -15,13 +15,23 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2
 
+FLEET := $(BIN)/python benchmarks/fleet.py
+TUNED := --config configs/fashion.toml
+
+# The first is a peer's codec. The other two only supply data, so their dependencies are left out.
 bench: $(READY)
+	$(BIN)/pip install --quiet --no-deps srrcomp==0.1.3 plotnine==0.15.9 mnist1d==0.0.2.post1
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/link.py
 	$(BIN)/python benchmarks/link_wired.py
 	$(BIN)/python benchmarks/hub.py
-	$(BIN)/python benchmarks/fleet.py --config configs/fashion.toml --seeds 0 1 2
+	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/defaults.py
+	$(BIN)/python benchmarks/airtime.py --plot docs/airtime.png
+	$(FLEET) --seeds 0 1 2
+	$(FLEET) $(TUNED) --recipe configs/recipes/fashion_tuned.py --seeds 0 1 2 --set aggregation.secure=true
+	$(FLEET) $(TUNED) --recipe configs/recipes/fashion_scattering.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

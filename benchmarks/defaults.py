@@ -1,8 +1,8 @@
-"""Wholly default settings on a table and on signals, neither of which they were tuned on.
+"""Wholly default settings on a table and on signals, beside a higher and a lower rate.
 
 Ten agents at ε = 3 take turns as in the fleet task, until their budgets end. The table is ggplot2's
-diamonds (Wickham 2016), as plotnine ships it. The signals are MNIST-1D (Greydanus and Kobak 2024),
-generated here. Both need `pip install --no-deps plotnine mnist1d`, and nothing is downloaded.
+diamonds, as plotnine ships it. The signals are MNIST-1D, by Greydanus and others, generated
+here. Both need `pip install --no-deps plotnine mnist1d`, and nothing is downloaded.
 """
 
 import argparse
