@@ -49,7 +49,7 @@ class Timing(NamedTuple):
 
     def is_too_slow(self, member: Row) -> bool:
         """Its cohort would have to wait for it in every round."""
-        return sum(self.to_upload(member)) > _UPLOAD_PATIENCE * self.rhythm
+        return self.to_upload(member)[1] > _UPLOAD_PATIENCE * self.rhythm
 
     def wall(self, then: Sequence[Any]) -> float:
         return self.now.wall - self.now.since(Instant(*then))

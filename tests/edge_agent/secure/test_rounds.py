@@ -11,7 +11,7 @@ from edge_agent.codec import uplink
 from edge_agent.errors import BadInput, Refused
 from edge_agent.hub import enrol as hub_enrol
 from edge_agent.hub.attested import Attester, Image
-from edge_agent.node import courier, enrolment, keys, mail, messages, sealing, versions
+from edge_agent.node import courier, enrolment, keys, mail, messages, sealing, versions, windows
 from edge_agent.node.messages import Invitation, Masking, Policy, Roll, Update
 from edge_agent.roles import role_of
 from edge_agent.secure import cohorts, protocol
@@ -19,6 +19,7 @@ from edge_agent.views import fleet, outbox, status
 from edge_agent.views.outlook import Outlook
 from edge_agent.worker import due, recipes
 from scheduler.units import DAY, HOUR
+from scheduler.windows import Radio, Repeating
 from store import models, schema
 from store.outbox import State
 from tests.attestation.forge import SnpChip, Tsm
@@ -353,6 +354,15 @@ def test_a_round_short_of_uploads_ends_visibly_and_the_next_starts(tmp_path):
         bench.contact(*bench.agents)
         version = bench.step()
     assert version == 1
+
+
+def test_a_member_that_would_hold_up_every_round_is_left_out_and_named(tmp_path):
+    bench = Fleet(tmp_path, 5)
+    with bench.agents[4].write() as tx:
+        windows.add(tx, [(Repeating(bench.clock.wall, 30, DAY), Radio(600))])
+    bench.open()
+    assert len(bench.cohort().seats) == 4
+    assert "truck-4 is in no round" in look(bench.hub, fleet.fleet)["round"]["state"]
 
 
 def test_a_round_short_of_shares_ends_visibly(tmp_path):
