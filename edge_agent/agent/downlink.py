@@ -6,7 +6,7 @@ from edge_agent.node import keys, mail, versions
 from edge_agent.node.enrolment import Charter
 from edge_agent.node.home import Home
 from edge_agent.node.messages import SHORT_HASH_BYTES, Manifest, Model, Report
-from store import models, schema
+from store import fleet, models, schema
 from store.transaction import Row, Transaction
 from transport.errors import TransportError
 from transport.lineage import Lineage
@@ -39,8 +39,7 @@ def take_model(home: Home, tx: Transaction, hub: Row, model: Model) -> None:
         # Until a receipt gets through, every later delta starts from here too.
         tx.set_fact("delta_start", model.start)
     recent = [version.number for version in tx.latest(schema.versions, _RECENT_KEPT)]
-    held_below = [member.held_version for member in tx.all(schema.members)]
-    models.prune(tx, "weights_id", [*recent, *held_below, tx.fact("delta_start")])
+    models.prune(tx, "weights_id", [*recent, *fleet.held_versions(tx), tx.fact("delta_start")])
     home.log(tx, "model", f"received version {model.number}")
 
 

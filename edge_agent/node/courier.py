@@ -30,6 +30,7 @@ class Tally:
 
 def export(home: Home, desk: Desk, media: Path) -> Tally:
     """Copy what waits. It stays in the outbox until its receipt, so a stick may be lost."""
+    home.database.check()
     own_id, tally, written = home.identity.public.node_id, Tally(), set()
 
     def write(recipient_id: bytes, name: str, kind: str, data: bytes) -> None:

@@ -12,7 +12,7 @@ from edge_agent.secure.cohorts import Cohort, Phase, Timing
 from store import models, outbox, schema
 from store.transaction import Row, Transaction
 
-KEPT_ROUNDS = 1000
+KEPT_ROUNDS = 100
 _NONCE_BYTES = 16
 
 
@@ -85,7 +85,6 @@ def _open(home: Home, tx: Transaction, roster: Sequence[Row]) -> None:
     )
     for place, member in enumerate(roster):
         tx.insert(schema.seats, cohort_id=number, place=place, peer_id=member.peer_id)
-    tx.delete(schema.cohorts, id=number - KEPT_ROUNDS, phase=(Phase.COUNTED, Phase.FAILED))
     home.log(tx, "secure", f"round {number} opened for {len(roster)} members")
 
 
@@ -117,6 +116,8 @@ def _end(home: Home, tx: Transaction, cohort: Cohort) -> None:
     phase = Phase.COUNTED if ended else Phase.FAILED
     tx.update(schema.cohorts, {"id": number}, phase=phase, note=note, began=home.clock())
     tx.delete(schema.seats, cohort_id=number)
+    past = tx.all(schema.cohorts, phase=(Phase.COUNTED, Phase.FAILED))
+    tx.delete(schema.cohorts, id=tuple(row.id for row in past[:-KEPT_ROUNDS]))
     _withdraw_mail(home, tx, number)
     if cohort.taken and not ended:
         alerts.add(home, tx, alerts.Kind.ROUND_FAILED, f"secure round {number} failed: {note}")
