@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench fuzz
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -32,6 +32,9 @@ bench: $(READY)
 	$(FLEET) --seeds 0 1 2
 	$(FLEET) $(TUNED) --recipe configs/recipes/fashion_tuned.py --seeds 0 1 2 --set aggregation.secure=true
 	$(FLEET) $(TUNED) --recipe configs/recipes/fashion_scattering.py
+
+fuzz: $(READY)
+	$(BIN)/python benchmarks/fuzz.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -77,7 +77,7 @@ def test_error_feedback_loses_nothing_over_many_updates():
 def test_early_updates_are_not_empty_and_late_ones_are_small():
     residual, sizes, kept = np.zeros(50_000, "f4"), [], []
     for carried, change in enumerate(NOISE):
-        multiple = uplink.step_multiple(5.0, 50_000, carried)
+        multiple = uplink.step_multiple(5.0, 26_000, carried)
         quantised = uplink.quantise(change + residual, 1.0, multiple, math.inf)
         residual = quantised.residual
         sizes.append(8 * len(quantised.payload) / 50_000)
@@ -85,6 +85,11 @@ def test_early_updates_are_not_empty_and_late_ones_are_small():
     assert min(kept) > 0.5
     assert max(sizes) == sizes[0]
     assert max(sizes[10:]) < 0.33
+
+
+@pytest.mark.parametrize(("parameters", "multiple"), [(512, 0.5), (26_000, 4), (10**7, 3)])
+def test_very_small_and_large_models_are_rounded_more_finely(parameters, multiple):
+    assert uplink.step_multiple(4.0, parameters, carried=20) == multiple
 
 
 def test_a_published_value_moves_only_past_the_threshold():

@@ -86,7 +86,7 @@ def test_a_bundle_that_needs_nine_windows_arrives_while_newer_ones_appear(simula
         fleet.world.at(3 * DAY - 1, lambda: arrivals.extend(rows(fleet.hub.home, "updates")))
         fleet.world.at(0.1 * DAY, lambda: fleet.members[0].collect(50))
 
-    settings = {"codec": {"uplink_step": 2}}
+    settings = {"codec": {"uplink_step": 2.7}}
     fleet = simulate(3, thin, parameters=780_000, settings=settings, prepare=watch)["fleet"]
     days = (arrivals[0].received[1] - 1000) / DAY
     assert [update.sequence for update in arrivals[:1]] == [1]
