@@ -15,7 +15,7 @@ USUAL_AGENTS = 10
 _FEWEST_RUNS = 10
 # With plenty of records the noise stops setting the limit, and plain stability does.
 _LONGEST_STEP = 4.0
-_LONGEST_RUN = 24.0
+_LONGEST_RUN, _LONGEST_BOLD_RUN = 12.0, 24.0
 _USUAL_NOISE_MULTIPLIER = 2.0
 
 
@@ -28,8 +28,9 @@ def planned_noise(settings: Settings, parameters: int) -> float:
     runs = max(_FEWEST_RUNS, settings.privacy.runs_per_record)
     # The hub's mean keeps 1/√n of the noise, so each of more agents may add more.
     crowd = max(1.0, (training.agents or 0) / USUAL_AGENTS)
-    boldness = min(_MOST_BOLDNESS, max(1.0, math.sqrt(_SMALL_MODEL / parameters)))
-    return boldness * _LIFETIME_NOISE * math.sqrt(crowd / (runs * math.sqrt(parameters)))
+    return (
+        _boldness(parameters) * _LIFETIME_NOISE * math.sqrt(crowd / (runs * math.sqrt(parameters)))
+    )
 
 
 def learning_rate(
@@ -39,15 +40,14 @@ def learning_rate(
     if training.learning_rate is not None:
         return training.learning_rate
     unit = _noise_at_unit_rate(training, noise_multiplier, batch)
-    return min(planned_noise(settings, parameters) / unit, _highest_rate(training))
+    return min(planned_noise(settings, parameters) / unit, _highest_rate(training, parameters))
 
 
 def longest_update(settings: Settings, parameters: int) -> float:
     """A norm well past any that these settings produce."""
     training = settings.training
-    travel = (
-        (training.learning_rate or _highest_rate(training)) * training.clip_norm * training.steps
-    )
+    rate = training.learning_rate or _highest_rate(training, parameters)
+    travel = rate * training.clip_norm * training.steps
     return 4 * (travel + planned_noise(settings, parameters) * math.sqrt(parameters))
 
 
@@ -61,5 +61,10 @@ def _noise_at_unit_rate(training: Training, noise_multiplier: float, batch: floa
     return noise_multiplier * training.clip_norm * math.sqrt(training.steps) / batch
 
 
-def _highest_rate(training: Training) -> float:
-    return min(_LONGEST_STEP, _LONGEST_RUN / training.steps) / training.clip_norm
+def _boldness(parameters: int) -> float:
+    return min(_MOST_BOLDNESS, max(1.0, math.sqrt(_SMALL_MODEL / parameters)))
+
+
+def _highest_rate(training: Training, parameters: int) -> float:
+    longest_run = min(_LONGEST_BOLD_RUN, _LONGEST_RUN * _boldness(parameters))
+    return min(_LONGEST_STEP, longest_run / training.steps) / training.clip_norm
