@@ -19,6 +19,9 @@ from scheduler.windows import Once, Repeating
 
 _INSTANT = 1e-3
 
+# A level that let uploads go without their shares would spend budget for nothing.
+_GOES_WITH = {"offer": "update", "shares": "update", "invitation": "model", "roll": "model"}
+
 
 class Mode(StrEnum):
     OPEN = "open"
@@ -43,7 +46,8 @@ class Level:
         )
 
     def allows(self, kind: str) -> bool:
-        return self.mode != Mode.SILENT and (self.kinds is None or kind in self.kinds)
+        listed = self.kinds is None or _GOES_WITH.get(kind, kind) in self.kinds
+        return self.mode != Mode.SILENT and listed
 
 
 OPEN = Level("open", Mode.OPEN)

@@ -320,12 +320,11 @@ seats = Table(
     Column("shares", Structure),
 )
 
-# What a member has done in each secure round. It is kept for ever, or a round could be replayed.
+# The secure rounds that a member has masked or answered for. Forgotten, one could be replayed.
 descriptors = Table(
     "descriptors",
     metadata,
     Column("digest", LargeBinary, primary_key=True),
-    _required("masked", Boolean, False),
     Column("uploaders", Structure),
 )
 

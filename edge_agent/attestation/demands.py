@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from edge_agent.errors import BadInput
+from scheduler.units import DAY
 
-DAY = 86_400.0
 # SHA-256 of each root certificate's DER.
 VENDOR_ROOTS = {
     "milan": "69d063b45344d26a2e94e1f4210de49ef555308287d4c174445c95639a540bcd",

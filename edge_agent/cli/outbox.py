@@ -15,6 +15,7 @@ from edge_agent.cli.shared import (
     print_table,
     say,
 )
+from edge_agent.views.wording import capitalised
 from scheduler.units import format_size
 
 app = group("See and steer what waits to be sent.")
@@ -45,7 +46,7 @@ def list_bundles(
     if as_json:
         return print_json(rows)
     for sentence in under_way:
-        say(f"{sentence[0].upper()}{sentence[1:]}.")
+        say(f"{capitalised(sentence)}.")
     if relaying:
         say(f"{describe_relaying(relaying)}.")
     if not rows:

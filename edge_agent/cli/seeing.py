@@ -17,6 +17,7 @@ from edge_agent.cli.shared import (
     say,
     short_time,
 )
+from edge_agent.views.wording import capitalised
 from scheduler.units import DAY, format_duration, format_rate, format_size
 
 app = group("")
@@ -63,7 +64,7 @@ def status(context: typer.Context, as_json: Json = False) -> None:
         if waiting["count"]
         else "empty",
         "Attested": (fields["attestation"] or {}).get("ok") and fields["attestation"]["state"],
-        "Secure": ". ".join(each[0].upper() + each[1:] for each in fields["secure"] or ()),
+        "Secure": ". ".join(map(capitalised, fields["secure"] or ())),
         "Models": _models(fields["models"]),
         "Training": fields.get("training", {}).get("state"),
         "Budget": "budget" in fields and _budget(fields["budget"]),

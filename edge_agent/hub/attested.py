@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edge_agent.errors import Failure, Refused
-from edge_agent.hub import intake
+from edge_agent.hub import intake, serials
 from edge_agent.node import guest, mail
 from edge_agent.node.guest import Guest
 from edge_agent.node.home import Home, is_hub, is_relay
 from edge_agent.node.messages import Evidence
-from store import outbox, schema
+from store import schema
 from store.transaction import Row, Transaction
 
 NO_RELAYS = "a relay sees its agents' updates and cannot be attested, so it cannot serve"
@@ -101,11 +101,8 @@ def lacks_key(home: Home, tx: Transaction) -> bool:
 def prepare(home: Home, tx: Transaction, peer: Row) -> None:
     if (newest := tx.fact("own_evidence")) is None:
         return
-    evidence, pending = Evidence(*newest), outbox.pending(tx, peer_id=peer.node_id, kind="evidence")
     told = tx.get(schema.members, peer_id=peer.node_id).evidence_serial
-    if evidence.serial not in (told, *(row.details["serial"] for row in pending)):
-        mail.supersede(home, tx, peer, "evidence")
-        mail.queue(home, tx, peer, evidence, {"serial": evidence.serial, "updates": []})
+    serials.send_once(home, tx, peer, Evidence(*newest), told)
 
 
 def delivered(tx: Transaction, row: Row) -> None:
@@ -179,8 +176,7 @@ def _change_key(home: Home, tx: Transaction, key: bytes) -> None:
 
 
 def _announce(home: Home, tx: Transaction, key: bytes, evidence: bytes) -> None:
-    # The time keeps a hub that was restored from repeating a serial.
-    serial = max(tx.fact("evidence_serial", 0) + 1, int(home.clock().wall))
+    serial = serials.after(home, tx.fact("evidence_serial", 0))
     tx.set_fact("evidence_serial", serial)
     tx.set_fact("own_evidence", Evidence(serial, key, evidence))
     tx.set_fact("evidence_fault", None)

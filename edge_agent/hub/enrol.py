@@ -101,10 +101,10 @@ def enrol(
                 before = tx.get(schema.members, peer_id=agent.node_id).speaks_for
                 most = speaks_for or before or 1
                 tx.update(schema.members, {"peer_id": agent.node_id}, speaks_for=most)
-        for name, lineage, _ in asking if is_secure(tx) else ():
-            hub_id = home.identity.public.node_id
-            voucher = enrolment.make_voucher(authority, hub_id, name, lineage.first)
-            tx.update(schema.members, {"peer_id": lineage.first.node_id}, voucher=voucher)
+            if is_secure(tx):
+                hub_id = home.identity.public.node_id
+                voucher = enrolment.make_voucher(authority, hub_id, name, lineage.first)
+                tx.update(schema.members, {"peer_id": agent.node_id}, voucher=voucher)
         folder.mkdir(parents=True, exist_ok=True)
         grant = _grant(home, tx)
     granted = []
@@ -169,10 +169,8 @@ def _admit(
         )
     if tx.find(schema.members, peer_id=agent.node_id):
         tx.update(schema.peers, {"node_id": agent.node_id}, name=name)
-        tx.update(schema.members, {"peer_id": agent.node_id}, evidence_serial=None)
-        tx.update(
-            schema.members, {"peer_id": agent.node_id}, alert="", suspicion=None, distrusted_at=None
-        )
+        afresh = dict.fromkeys(("suspicion", "distrusted_at", "evidence_serial"))
+        tx.update(schema.members, {"peer_id": agent.node_id}, alert="", **afresh)
     else:
         tx.insert(
             schema.peers,

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from edge_agent.node import mail
+from edge_agent.hub import serials
 from edge_agent.node.home import Home
 from edge_agent.node.messages import Policy
-from store import outbox, schema
+from store import schema
 from store.transaction import Row, Transaction
 
 
@@ -16,8 +16,7 @@ def current(home: Home, tx: Transaction) -> Policy:
     # The demand travels only in grants, where the serial tells a newer one from an older.
     terms = settings | ({"attestation": pinned} if (pinned := demand(home, tx)) else {})
     if numbered != terms:
-        # The time keeps a hub that was restored from repeating a serial.
-        serial = max(serial + 1, int(home.clock().wall))
+        serial = serials.after(home, serial)
         tx.set_fact("numbered_policy", [serial, terms])
     return Policy(serial, settings)
 
@@ -28,16 +27,8 @@ def demand(home: Home, tx: Transaction) -> dict[str, Any] | None:
 
 
 def prepare(home: Home, tx: Transaction, peer: Row) -> None:
-    policy = current(home, tx)
-    told = [tx.get(schema.members, peer_id=peer.node_id).policy_serial]
-    told += [
-        row.details["serial"]
-        for row in outbox.pending(tx, peer_id=peer.node_id)
-        if row.kind == "policy"
-    ]
-    if policy.serial not in told:
-        mail.supersede(home, tx, peer, "policy")
-        mail.queue(home, tx, peer, policy, {"serial": policy.serial, "updates": []})
+    told = tx.get(schema.members, peer_id=peer.node_id).policy_serial
+    serials.send_once(home, tx, peer, current(home, tx), told)
 
 
 def delivered(tx: Transaction, row: Row) -> None:

@@ -237,14 +237,6 @@ Message = Update | Model | Outcomes | Report | Schedule | Policy | Evidence | Re
 KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
 
 
-# An EMCON level that let uploads go without their shares would spend budget for nothing.
-_GOES_WITH = {"offer": "update", "shares": "update", "invitation": "model", "roll": "model"}
-
-
-def emcon_kind(kind: str) -> str:
-    return _GOES_WITH.get(kind, kind)
-
-
 def kind_of(message: Message) -> str:
     return type(message).__name__.lower()
 

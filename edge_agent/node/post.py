@@ -6,7 +6,6 @@ from contextlib import suppress
 from edge_agent.errors import BadInput
 from edge_agent.node import keys, mail
 from edge_agent.node.home import Home
-from edge_agent.node.messages import emcon_kind
 from edge_agent.node.role import Role
 from store import outbox, schema
 from transport.errors import TransportError
@@ -62,7 +61,7 @@ class StorePost:
             ready = mail.ready(self._home, tx, self._role if has_time else None, peer)
             # A one-way push gets no receipt, so anything ahead of the model would stay there.
             for row in sorted(ready, key=lambda row: row.kind != "model"):
-                if level.allows(emcon_kind(row.kind)):
+                if level.allows(row.kind):
                     return Waiting(row.bundle_id, row.bytes)
         return None
 

@@ -30,6 +30,7 @@ class Phase(StrEnum):
 
 
 OPEN = (Phase.COLLECTING, Phase.UNMASKING)
+ENDED = (Phase.COUNTED, Phase.FAILED)
 
 
 class Timing(NamedTuple):

@@ -7,7 +7,17 @@ from edge_agent.hub import intake
 from edge_agent.hub.role import HubRole
 from edge_agent.node import mail
 from edge_agent.node.home import Home
-from edge_agent.node.messages import Invitation, Masking, Message, Offer, Roll, Shares, Update
+from edge_agent.node.messages import (
+    Descriptor,
+    Invitation,
+    Masking,
+    Message,
+    Offer,
+    Roll,
+    Shares,
+    Update,
+    decode,
+)
 from edge_agent.node.versions import layout_of
 from edge_agent.secure import cohorts, protocol, ring, rosters
 from edge_agent.secure.cohorts import Cohort, Phase
@@ -86,7 +96,7 @@ def _take_upload(home: Home, tx: Transaction, peer: Row, update: Update) -> None
         seat = _seat(tx, peer, update.masking.round, Phase.COLLECTING)
         if seat is None or seat.update_id:
             raise BadInput("it came after its round had closed, and stays masked")
-        descriptor = Cohort.of(tx, tx.get(schema.cohorts, id=seat.cohort_id)).descriptor
+        descriptor = decode(Descriptor, tx.get(schema.cohorts, id=seat.cohort_id).descriptor)
         size = ring.packed_size(layout_of(tx).parameters, descriptor.bits)
         if len(update.payload) != size + HPKE_BYTES * bool(update.confined):
             raise BadInput("its size does not fit its round")

@@ -117,7 +117,7 @@ def _offer(home: Home, tx: Transaction, hub: Row, row: Row) -> None:
     mail.supersede(home, tx, hub, "offer")
     records, last = tx.get(schema.runs, id=row.details["run"]).records, updates.last_sequence(tx)
     runs_left = ledger.most_runs_left(tx, settings.privacy) + 1
-    size = terms.upload_bytes(terms.largest_cohort(tx.fact("secure")), layout_of(tx).parameters)
+    size = terms.largest_upload_bytes(tx.fact("secure"), layout_of(tx).parameters)
     mail.queue(home, tx, hub, Offer(last, records, runs_left, _seconds_to_send(home, tx, size)))
     tx.set_fact("offered", [row.id, now])
 
@@ -151,7 +151,7 @@ def _mask(home: Home, tx: Transaction, hub: Row, row: Row, descriptor: Descripto
     updates.keep_residual(tx, updates.Residual(left_out, tier.value))
 
     payload, masking = protocol.mask(round_, home.identity, integers, home.random_bytes)
-    tx.put(schema.descriptors, digest=round_.digest, masked=True)
+    tx.put(schema.descriptors, digest=round_.digest)
     update = update._replace(tier=tier, step=step)
     masked = update._replace(step=descriptor.step, payload=payload, masking=masking)
     plain = update._replace(payload=planes.pack(integers))

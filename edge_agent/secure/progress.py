@@ -79,7 +79,6 @@ def rounds(home: Home, tx: Transaction) -> list[dict[str, Any]]:
     """A hub's open rounds, after the last few that ended. Only an open one has `moves_at`."""
     from edge_agent.secure import cohorts, rosters
 
-    ended = cohorts.Phase.COUNTED, cohorts.Phase.FAILED
     listed = [
         {
             "number": row.id,
@@ -87,7 +86,7 @@ def rounds(home: Home, tx: Transaction) -> list[dict[str, Any]]:
             "state": f"{row.phase}: {row.note}",
             "moves_at": None,
         }
-        for row in reversed(tx.latest(schema.cohorts, _ENDED_SHOWN, phase=ended))
+        for row in reversed(tx.latest(schema.cohorts, _ENDED_SHOWN, phase=cohorts.ENDED))
     ]
     timing = rosters.timing(home, tx)
     for cohort in cohorts.open_cohorts(tx):

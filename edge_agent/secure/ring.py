@@ -12,7 +12,7 @@ MOST_BITS = 16
 # They wrap at 2^16, which every smaller power of two divides.
 Residues = NDArray[np.uint16]
 
-_CHUNK = 1 << 18  # a multiple of 8, so that each packs into whole bytes
+_CHUNK = 1 << 18
 
 
 def reach(bits: int, members: int) -> int:

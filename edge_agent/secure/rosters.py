@@ -114,9 +114,9 @@ def _end(home: Home, tx: Transaction, cohort: Cohort) -> None:
     for update in cohort.uploads.values():
         intake.conclude(home, tx, update, "refused", f"round {number} failed: {note}", told=False)
     phase = Phase.COUNTED if ended else Phase.FAILED
-    tx.update(schema.cohorts, {"id": number}, phase=phase, note=note, began=home.clock())
+    tx.update(schema.cohorts, {"id": number}, phase=phase, note=note)
     tx.delete(schema.seats, cohort_id=number)
-    past = tx.all(schema.cohorts, phase=(Phase.COUNTED, Phase.FAILED))
+    past = tx.all(schema.cohorts, phase=cohorts.ENDED)
     tx.delete(schema.cohorts, id=tuple(row.id for row in past[:-KEPT_ROUNDS]))
     _withdraw_mail(home, tx, number)
     if cohort.taken and not ended:

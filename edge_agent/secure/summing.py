@@ -53,12 +53,13 @@ def _publish(home: Home, held_out: HeldOut | None, cohort: Cohort) -> int | None
             for update in Cohort.of(tx, cohort.row).uploads.values():
                 intake.conclude(home, tx, update, "refused", str(fault))
         return None
-    # Each member is taken to have sent the mean. Its own update had √n times the mean's noise.
-    norm = 0.0 if mean is None else float(np.linalg.norm(mean)) * math.sqrt(len(updates))
-    with home.write() as tx:
-        if mean is None:
+    if mean is None:
+        with home.write() as tx:
             tx.update(schema.cohorts, {"id": cohort.row.id}, tried=len(cohort.answers))
-            return None
+        return None
+    # Each member is taken to have sent the mean. Its own update had √n times the mean's noise.
+    norm = float(np.linalg.norm(mean)) * math.sqrt(len(updates))
+    with home.write() as tx:
         tx.update(schema.updates, {"id": tuple(update.id for update in updates)}, norm=norm)
     sound = []
     for update, base in zip(updates, bases, strict=True):

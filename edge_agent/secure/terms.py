@@ -36,6 +36,10 @@ def upload_bytes(members: int, parameters: int) -> int:
     return parameters * bits(members, parameters) // 8 + shares
 
 
+def largest_upload_bytes(smallest: int, parameters: int) -> int:
+    return upload_bytes(largest_cohort(smallest), parameters)
+
+
 def step(settings: Settings, parameters: int) -> float:
     """Masked values do not compress, so a step as coarse as a plain update's would save nothing."""
     multiple = _STEP_SHARE * settings.codec.uplink_step * small_model_share(parameters)

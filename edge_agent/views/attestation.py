@@ -6,6 +6,7 @@ from typing import Any
 from edge_agent.node import demand
 from edge_agent.node.messages import Evidence
 from edge_agent.views.outlook import Outlook
+from edge_agent.views.wording import capitalised
 from scheduler.times import iso
 
 
@@ -28,7 +29,7 @@ def attestation(outlook: Outlook) -> dict[str, Any] | None:
 
 def warnings(fields: dict[str, Any] | None) -> Iterator[str]:
     if fields and not fields["ok"]:
-        yield f"{fields['state'][0].upper()}{fields['state'][1:]}."
+        yield f"{capitalised(fields['state'])}."
 
 
 def _of_hub(outlook: Outlook) -> dict[str, Any] | None:

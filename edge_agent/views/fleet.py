@@ -13,6 +13,7 @@ from edge_agent.node.mail import identity_of
 from edge_agent.secure import progress
 from edge_agent.views.outlook import Outlook, window_fields
 from edge_agent.views.relay import relay
+from edge_agent.views.wording import capitalised
 from scheduler.clock import Instant
 from scheduler.times import iso
 from store import fleet as questions
@@ -78,7 +79,7 @@ def describe_round(fields: dict[str, Any]) -> str:
     current, at = fields["round"], fields["round"]["closes_at"]
     until = f", until {at[:10]} {at[11:16]}Z" if at else ""
     if fields["secure_rounds"] is not None:
-        return f"{current['state'][0].upper()}{current['state'][1:]}{until}."
+        return f"{capitalised(current['state'])}{until}."
     held = f"{current['updates']:,} update{'s' * (current['updates'] != 1)}"
     return f"The round holds {held} and {current['state']}{until}."
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from edge_agent.node import sealing
-from edge_agent.node.messages import emcon_kind
 from edge_agent.secure import progress
 from edge_agent.views.outlook import Outlook
 from scheduler.times import iso
@@ -23,11 +22,7 @@ def waiting(outlook: Outlook) -> list[dict[str, Any]]:
         if "round" in row.details:
             reasons.append(f"it is for round {row.details['round']}")
         listed.append(_fields(outlook, row, "; ".join(filter(None, reasons))))
-        if (
-            row.state == State.WAITING
-            and outlook.orders.level.allows(emcon_kind(row.kind))
-            and not withheld
-        ):
+        if row.state == State.WAITING and outlook.orders.level.allows(row.kind) and not withheld:
             ahead.setdefault(row.peer_id, row.id)
     return listed
 
@@ -47,7 +42,7 @@ def _why(outlook: Outlook, row: Row, ahead: int | None) -> str:
     level = outlook.orders.level
     if row.state == State.HELD:
         return "held by the operator"
-    if level.kinds is not None and not level.allows(emcon_kind(row.kind)):
+    if level.kinds is not None and not level.allows(row.kind):
         return f"EMCON {level.name} lets no {row.kind} go"
     upward = outlook.is_upward(row.peer_id)
     if obstacle := outlook.obstacle if upward else outlook.obstacle_downward:

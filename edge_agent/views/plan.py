@@ -5,7 +5,6 @@ from typing import Any
 
 from edge_agent.agent import planner
 from edge_agent.node import windows
-from edge_agent.node.messages import emcon_kind
 from edge_agent.views.outlook import Outlook, window_fields
 from scheduler.spans import Span, union
 from scheduler.times import iso
@@ -24,7 +23,7 @@ def plan(outlook: Outlook, days: float) -> dict[str, Any]:
         {"id": row.id, "left": 1.0, "bytes": row.bytes}
         for row in outbox.pending(outlook.tx)
         if row.state == outbox.State.WAITING
-        and (level.kinds is None or level.allows(emcon_kind(row.kind)))
+        and (level.kinds is None or level.allows(row.kind))
         and (outlook.is_upward(row.peer_id) or not outlook.is_relay)
     ]
     listed = []

@@ -102,12 +102,10 @@ def _link(home: Home, figures: dict[str, Any]) -> Iterator[Finding]:
     with home.read() as tx:
         settings, hub = home.settings(tx), is_hub(tx)
         runs = ledger.most_runs_left(tx, settings.privacy)
-        known = windows.sources(tx)
+        known, smallest = windows.sources(tx), tx.fact("secure")
     upcoming = windows.upcoming(known, orders.anchor.wall)
     coming = list(takewhile(lambda window: window.start < end, upcoming))
     gap = windows.usual_gap(known, orders.anchor.wall, _DAYS_AHEAD)
-    with home.read() as tx:
-        smallest = tx.fact("secure")
     size = figures["update_bytes"] = _update_bytes(settings, figures["parameters"], smallest)
     about = f"An update is up to about {format_size(size)}"
     between_runs = settings.training.min_interval
@@ -148,8 +146,7 @@ def _link(home: Home, figures: dict[str, Any]) -> Iterator[Finding]:
 def _update_bytes(settings: Settings, parameters: int, smallest_cohort: int | None) -> int:
     """An update is mostly noise. The first is the largest, since its step is the finest."""
     if smallest_cohort:
-        largest = terms.largest_cohort(smallest_cohort)
-        return terms.upload_bytes(largest, parameters) + _BUNDLE_BYTES
+        return terms.largest_upload_bytes(smallest_cohort, parameters) + _BUNDLE_BYTES
     count = min(parameters, _VALUES_SAMPLED)
     multiple = uplink.step_multiple(settings.codec.uplink_step, parameters, carried=0)
     noise = rates.planned_noise(settings, parameters)

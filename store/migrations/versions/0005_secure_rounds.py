@@ -36,6 +36,5 @@ def upgrade() -> None:
     op.create_table(
         "descriptors",
         sa.Column("digest", sa.LargeBinary(), primary_key=True),
-        sa.Column("masked", sa.Boolean(), nullable=False),
         sa.Column("uploaders", sa.LargeBinary()),
     )
