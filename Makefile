@@ -43,7 +43,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 ARCH ?= $(shell uname -m)
-PYTHON_VERSION ?= 3.11
+PYTHON_VERSION ?= 3.15
 DIST ?= dist
 BUNDLER := build/bundler
 

@@ -129,7 +129,7 @@ def over_tcp(flow: Flow) -> tuple[int, float]:
             if writable:
                 try:
                     unsent = unsent[sender.send(unsent) :]
-                except (TimeoutError, ConnectionError):
+                except TimeoutError, ConnectionError:
                     unsent = unsent[:0]
             if readable and reader is server:
                 reader, _ = server.accept()

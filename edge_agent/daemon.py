@@ -214,7 +214,7 @@ class Daemon:
 def _require_sound_store(home: Home, *, is_attested: bool) -> None:
     try:
         home.database.check()
-    except (Failure, StoreError):
+    except Failure, StoreError:
         # The service starts it again every few seconds, so timed orders still reach the radio.
         if not is_attested and (fault := hooks.announce_emcon(home)):
             log.error("%s", fault)

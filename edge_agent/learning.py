@@ -23,20 +23,20 @@ class Stock:
     vacated: Sequence[int] = ()
 
     @classmethod
-    def of(cls, folder: Path, block: Row) -> "Stock":
+    def of(cls, folder: Path, block: Row) -> Stock:
         return cls(
             folder / block.file, block.form, block.records + len(block.vacated), block.vacated
         )
 
     @classmethod
-    def all_present(cls, folder: Path, tx: Transaction) -> list["Stock"]:
+    def all_present(cls, folder: Path, tx: Transaction) -> list[Stock]:
         """Every block whose records are still here, whether or not it has budget."""
         return [
             cls.of(folder, each) for each in tx.all(schema.blocks) if each.file and each.records
         ]
 
     @classmethod
-    def held_out(cls, folder: Path, holdout: Mapping[str, Any]) -> "Stock":
+    def held_out(cls, folder: Path, holdout: Mapping[str, Any]) -> Stock:
         return cls(folder / holdout["file"], holdout["form"], holdout["records"])
 
 

@@ -5,6 +5,8 @@ from edge_agent.hub.role import HubRole
 from edge_agent.node.home import Home, is_hub, is_relay, is_secure
 from edge_agent.node.role import Role
 from edge_agent.relay.role import RelayRole
+lazy from edge_agent.secure.hub import SecureHubRole
+lazy from edge_agent.secure.member import MemberRole
 
 
 def role_of(home: Home) -> Role:
@@ -12,9 +14,5 @@ def role_of(home: Home) -> Role:
         if is_relay(tx):
             return RelayRole(home, tx.fact("hub_id"))
         if is_secure(tx):
-            # Imported here, to spare other fleets' daemons the memory.
-            from edge_agent.secure.hub import SecureHubRole
-            from edge_agent.secure.member import MemberRole
-
             return SecureHubRole(home) if is_hub(tx) else MemberRole(home)
         return HubRole(home) if is_hub(tx) else AgentRole(home)

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -20,15 +20,11 @@ from edge_agent.errors import BadInput
 from edge_agent.tiers import DEFAULT_CEILINGS, Tier, parse_tier
 from scheduler.units import DAY, HOUR, format_duration, parse_duration, parse_rate, parse_size
 from transport.udp import split_address
-
-if TYPE_CHECKING:
-    from edge_agent.attestation import Demands
+lazy from edge_agent.attestation import Demands
 
 FLEET_SECTIONS = ("privacy", "training", "codec")
 HUB_SECTIONS = ("aggregation", "push")
 SMALLEST_COHORT = 4  # With fewer, the threshold leaves no room for a dropout.
-
-Model = TypeVar("Model", bound=BaseModel)
 
 
 def _spelled(parse: Any) -> BeforeValidator:
@@ -129,7 +125,7 @@ class Aggregation(Section):
         return f"{self.rule} needs {self.fewest_agents} agents in a round to tolerate {bad}"
 
     @model_validator(mode="after")
-    def _needs_only_sums(self) -> "Aggregation":
+    def _needs_only_sums(self) -> Aggregation:
         asked = {"rule": (self.rule, "mean"), "weights": (self.weights, "records", "equal")}
         for key, (value, *possible) in asked.items():
             if self.secure and value not in possible:
@@ -140,7 +136,7 @@ class Aggregation(Section):
         return self
 
     @model_validator(mode="after")
-    def _buffer_suits_rule(self) -> "Aggregation":
+    def _buffer_suits_rule(self) -> Aggregation:
         if self.rounds == "buffered" and self.buffer < self.fewest_agents:
             other_way = ", or lower aggregation.tolerate" * (self.tolerate > 1)
             raise ValueError(
@@ -166,8 +162,7 @@ class Attestation(Section):
     max_vmpl: int = 0
     tdx_statuses: Words = ("UpToDate",)
 
-    def demands(self) -> "Demands":
-        from edge_agent.attestation import Demands
+    def demands(self) -> Demands:
 
         # With no measurement yet, the other keys are still checked.
         measurements = self.measurements or ("00" * 48,)
@@ -175,14 +170,14 @@ class Attestation(Section):
             measurements, self.min_tcb, self.max_age, self.roots, self.max_vmpl, self.tdx_statuses
         )
 
-    def over(self, granted: "Attestation") -> "Attestation":
+    def over(self, granted: Attestation) -> Attestation:
         """The keys that were set here, and the grant's for the rest."""
         own = {key: getattr(self, key) for key in self.model_fields_set}
         own["measurements"] = self.measurements or granted.measurements
         own["min_tcb"] = granted.min_tcb | self.min_tcb
         return granted.model_copy(update=own)
 
-    def looser_keys(self, granted: "Attestation") -> set[str]:
+    def looser_keys(self, granted: Attestation) -> set[str]:
         own, least = self.over(granted).demands(), granted.demands()
         lists = ("measurements", "roots", "tdx_statuses")
         looser = {key: not getattr(own, key) <= getattr(least, key) for key in lists}
@@ -192,7 +187,7 @@ class Attestation(Section):
         return {f"attestation.{key}" for key in looser if looser[key]}
 
     @model_validator(mode="after")
-    def _can_be_met(self) -> "Attestation":
+    def _can_be_met(self) -> Attestation:
         try:
             if self.model_fields_set:
                 self.demands()
@@ -286,7 +281,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def validated(
+def validated[Model: BaseModel](
     model: type[Model], values: Mapping[str, Any], source: str, context: Any = None
 ) -> Model:
     """Check values from a file, and name the first key that is wrong."""

@@ -64,7 +64,7 @@ class Wheel:
     version: Version
 
     @classmethod
-    def at(cls, path: Path) -> "Wheel":
+    def at(cls, path: Path) -> Wheel:
         name, version, _, _ = parse_wheel_filename(path.name)
         return cls(path, name, version)
 
@@ -181,7 +181,7 @@ def build(target: Target, out: Path, torch_index: str | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Build an offline installation bundle.")
     parser.add_argument("--arch", required=True, choices=["x86_64", "aarch64"])
-    parser.add_argument("--python", required=True, choices=["3.11", "3.12", "3.13"])
+    parser.add_argument("--python", required=True, metavar="3.N")
     parser.add_argument("--out", type=Path, default=Path("dist"))
     parser.add_argument("--torch-index", metavar="URL", help="where to get torch")
     arguments = parser.parse_args()

@@ -6,6 +6,9 @@ from datetime import UTC, date, datetime, time
 from functools import lru_cache
 from typing import Any
 
+lazy import icalendar
+lazy import recurring_ical_events
+
 from scheduler.spans import Span, overlapping
 from scheduler.times import to_datetime
 from scheduler.units import DAY
@@ -54,7 +57,6 @@ def event_spans(events: list[Any]) -> list[Span]:
 
 
 def parse_calendars(text: str) -> list[Any]:
-    import icalendar
 
     # This empties the library's cache, where the first zone of a name stands for all later ones.
     icalendar.use_zoneinfo()  # type: ignore[no-untyped-call]
@@ -64,8 +66,6 @@ def parse_calendars(text: str) -> list[Any]:
 @lru_cache(maxsize=256)
 def series(text: str) -> Any:
     """The library's query over the events of a VCALENDAR."""
-    import recurring_ical_events
-
     return recurring_ical_events.of(parse_calendars(text)[0])
 
 

@@ -69,7 +69,7 @@ class Order:
     countdown: float = 0.0
     lingers: float = 0.0
 
-    def lingering(self, wall: float) -> "Order":
+    def lingering(self, wall: float) -> Order:
         return replace(self, lingers=self.when.end - wall if isinstance(self.when, Once) else 0.0)
 
 
@@ -93,7 +93,7 @@ class Orders:
     timed: tuple[Order, ...] = ()
     jump: Jump | None = None
 
-    def at(self, now: Instant) -> "Orders":
+    def at(self, now: Instant) -> Orders:
         """The same orders with countdowns run on to `now`, jumps noted and ended orders gone."""
         passed = now.surely_since(self.anchor)
         step = now.step_since(self.anchor)
@@ -110,7 +110,7 @@ class Orders:
         jump = Jump(step, now.wall, doubted or bool(timed)) if jumped else self.jump
         return Orders(self.standing, now, tuple(timed), jump)
 
-    def confirmed(self) -> "Orders":
+    def confirmed(self) -> Orders:
         """The operator vouches for the clock, so the calendar alone times what it names."""
         timed = (
             replace(order, countdown=0.0).lingering(self.anchor.wall) if order.when else order

@@ -1,22 +1,20 @@
 """Where a satellite stands in a site's sky. numpy and sgp4 are loaded only to answer that."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import numpy as np
+lazy from numpy.typing import NDArray
+lazy from sgp4.api import WGS72, Satrec
 
 from scheduler.errors import ScheduleError
 from scheduler.units import DAY
 
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
-    Floats = NDArray[np.float64]
-    Indices = NDArray[np.intp]
+type Floats = NDArray[np.float64]
+type Indices = NDArray[np.intp]
 
 # WGS 84, the shape of the Earth that GPS positions refer to.
 EQUATORIAL_RADIUS_KM = 6378.137
@@ -83,8 +81,6 @@ class Satellite:
 
 def propagator(satellite: Satellite) -> Any:
     """sgp4's record of the satellite."""
-    from sgp4.api import WGS72, Satrec
-
     record = Satrec()
     # SGP4 uses neither the catalogue number, which sgp4 refuses above 339999,
     # nor the derivatives of the mean motion.
@@ -111,8 +107,6 @@ def elevations(records: Sequence[Any], which: Indices, site: Site, times: Floats
 
     `which` picks a record for each time, and is in ascending order.
     """
-    import numpy as np
-
     days, seconds = np.divmod(times, DAY)
     dates, fractions = JULIAN_DATE_1970 + days, seconds / DAY
     errors, position = np.empty(len(times), np.uint8), np.empty((len(times), 3))
@@ -136,4 +130,5 @@ def elevations(records: Sequence[Any], which: Indices, site: Site, times: Floats
     z = position[:, 2] - (normal * squashed + site.metres / 1000) * sin_lat
     up = (x * cos_angle + y * sin_angle) * cos_lat + z * sin_lat
     degrees = np.degrees(np.arcsin(np.clip(up / np.sqrt(x * x + y * y + z * z), -1, 1)))
-    return np.where((errors == 0) & np.isfinite(degrees), degrees, -90.0)
+    found: Floats = np.where((errors == 0) & np.isfinite(degrees), degrees, -90.0)
+    return found

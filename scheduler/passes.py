@@ -1,7 +1,5 @@
 """Windows from satellite passes, predicted offline one UTC day at a time."""
 
-from __future__ import annotations
-
 import math
 import re
 from dataclasses import dataclass, replace
@@ -12,6 +10,7 @@ from scheduler.orbits import Satellite, Site
 from scheduler.spans import Span, overlapping, union
 from scheduler.times import format_time
 from scheduler.units import DAY
+lazy from scheduler.sightings import sightings
 
 __all__ = ["Passes", "Satellite", "Site", "parse_site"]
 
@@ -112,7 +111,6 @@ class Passes:
         return self._days[day]
 
     def _predict(self, start: float, end: float) -> list[Span]:
-        from scheduler.sightings import sightings  # This loads numpy.
 
         usable = [each for each in self.satellites if overlapping([_usable(each)], start, end)]
         visible: list[Span] = []

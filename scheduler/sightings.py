@@ -1,20 +1,14 @@
 """Finding when satellites rise and set. Many are searched at once, to share numpy's fixed costs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from scheduler.orbits import Satellite, Site, elevations, propagator
+from scheduler.orbits import Floats, Indices, Satellite, Site, elevations, propagator
 from scheduler.spans import Span
 
-if TYPE_CHECKING:
-    from scheduler.orbits import Floats, Indices
-
-    # Degrees above the mask, for pairs of a satellite's index and a time, ordered by satellite.
-    Clearance = Callable[[Indices, Floats], Floats]
+# Degrees above the mask, for pairs of a satellite's index and a time, ordered by satellite.
+type Clearance = Callable[[Indices, Floats], Floats]
 
 # Elevation rises and falls once in about an orbit, 88 minutes at least, so at these steps every
 # pass shows as a peak among the samples, even if no sample falls inside it. The longer is for low,

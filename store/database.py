@@ -8,6 +8,8 @@ from pathlib import Path
 
 import sqlalchemy as sql
 from sqlalchemy.exc import DBAPIError
+lazy from alembic import command
+lazy from alembic.config import Config
 
 from store import damage
 from store.errors import DamagedError, StoreError
@@ -39,7 +41,7 @@ class Database:
             self._connection = self._engine.connect()
 
     @classmethod
-    def create(cls, path: Path, *, durable: bool = True) -> "Database":
+    def create(cls, path: Path, *, durable: bool = True) -> Database:
         if path.exists():
             raise StoreError(f"{path} already exists")
         write_atomically(path, b"", durable=durable)
@@ -51,7 +53,7 @@ class Database:
     @classmethod
     def open(
         cls, path: Path, *, durable: bool = True, patience: float = PATIENCE_SECONDS
-    ) -> "Database":
+    ) -> Database:
         """Never makes a database: an empty ledger would hand out spent budget again."""
         database = cls(path, durable=durable, patience=patience)
         try:
@@ -169,8 +171,6 @@ class Database:
         return self._driver
 
     def _migrate(self) -> None:
-        from alembic import command
-        from alembic.config import Config
 
         config = Config()
         config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))

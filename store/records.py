@@ -12,13 +12,13 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, repeat
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import numpy as np
+lazy from numpy.typing import NDArray
 
 from store.files import replacing
 from store.transaction import Transaction
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _BOUNDS = struct.Struct("<2Q")
 _OFFSET = struct.Struct("<Q")
@@ -43,7 +43,7 @@ def read_records(path: Path, positions: Iterable[int]) -> list[bytes]:
         return [os.pread(descriptor, end - start, start) for start, end in bounds]
 
 
-def read_equal_records(path: Path, positions: Sequence[int], *fields: "NDArray[Any]") -> None:
+def read_equal_records(path: Path, positions: Sequence[int], *fields: NDArray[Any]) -> None:
     """From a file whose records are all one size, fill a row of each of the fields' arrays."""
     total = sum(field.nbytes for field in fields)
     size = total // len(positions)
@@ -86,8 +86,6 @@ def remember(tx: Transaction, block_id: int, hashes: Sequence[bytes]) -> None:
 
 def _in_index_order(hashes: Sequence[bytes]) -> Iterator[list[int]]:
     """Indices, a query's worth at a time, that walk the table once instead of leaping about."""
-    import numpy as np  # The operator's commands load this module, and must start quickly.
-
     order = np.array(hashes, "S8").view(">u8").argsort()
     for start in range(0, len(order), _HASHES_PER_QUERY):
         yield order[start : start + _HASHES_PER_QUERY].tolist()

@@ -6,7 +6,7 @@ Keyword filters compare columns for equality; a tuple means any of its values.
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import sqlalchemy as sql
 from sqlalchemy import Table
@@ -14,8 +14,8 @@ from sqlalchemy.dialects.sqlite import insert
 
 from store import schema
 
-Row: TypeAlias = sql.Row[Any]
-_Shape: TypeAlias = tuple[tuple[str, bool], ...]
+type Row = sql.Row[Any]
+type _Shape = tuple[tuple[str, bool], ...]
 
 _QUESTIONS_RECALLED, _ROWS_RECALLED = 256, 1024
 

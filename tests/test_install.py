@@ -183,13 +183,13 @@ def gathered(folder, target, ours, index, pins=None):
 
 @pytest.mark.parametrize(
     ("target", "expected"),
-    [(("aarch64", "3.13"), {"arm", "new"}), (("x86_64", "3.11"), {"old"})],
+    [(("aarch64", "3.16"), {"arm", "new"}), (("x86_64", "3.15"), {"old"})],
 )
 def test_markers_are_judged_for_the_target(tmp_path, target, expected):
     ours = [
         "arm; platform_machine == 'aarch64'",
-        "new; python_version >= '3.12'",
-        "old; python_full_version < '3.12'",
+        "new; python_version >= '3.16'",
+        "old; python_full_version < '3.16'",
         "windows; sys_platform == 'win32'",
         "tools; extra == 'dev'",
     ]

@@ -62,7 +62,7 @@ def unseal(recipient: Identity | Opener, sender: PublicIdentity, data: bytes) ->
     context = _context(data[:HEADER_BYTES], recipient.public)
     try:
         plain = SUITE.decrypt(memoryview(data)[HEADER_BYTES:], recipient.exchange_key, context)
-    except (InvalidTag, ValueError):
+    except InvalidTag, ValueError:
         raise UndecryptableError(
             "the bundle is damaged or cut short: it does not decrypt"
         ) from None

@@ -154,7 +154,7 @@ class Lease(Conversation):
 class Call(Conversation):
     """A contact that this end opened."""
 
-    def __init__(self, contact: Contact, memory: Memory, now: float, former: "Call | None") -> None:
+    def __init__(self, contact: Contact, memory: Memory, now: float, former: Call | None) -> None:
         size = contact.datagram_bytes or choose_datagram_bytes(
             contact.rate_bps,
             contact.ends_at - now,

@@ -86,7 +86,7 @@ class Lineage:
         keys = successor.to_bytes()[1:]
         return self._longer(keys + signer.sign(_CONTEXT, self.to_bytes() + keys))
 
-    def begins(self, other: "Lineage") -> bool:
+    def begins(self, other: Lineage) -> bool:
         """Whether `other` is this lineage, or this one grown longer."""
         return other.to_bytes().startswith(self.to_bytes())
 

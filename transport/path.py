@@ -28,7 +28,7 @@ _FUTILE_CUTS = 5
 
 class Path:
     def __init__(
-        self, rate_bps: float, datagram_size: int, round_trip: float | None, former: "Path | None"
+        self, rate_bps: float, datagram_size: int, round_trip: float | None, former: Path | None
     ) -> None:
         self.planned_bps = self.pace_bps = rate_bps
         self.datagram_size = datagram_size

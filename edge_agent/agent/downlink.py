@@ -79,6 +79,6 @@ def _build(tx: Transaction, hub: Row, model: Model) -> tuple[Manifest, Point, Li
         manifest = Manifest(model.number, point.digest(), model.parent, model.signature)
         top = signer(tx, hub).followed(model.successions or b"")
         versions.verify(top.current, manifest)
-    except (Failure, TransportError):
+    except Failure, TransportError:
         return None
     return manifest, point, top

@@ -40,7 +40,7 @@ class Certificate:
     amd_extensions: dict[str, bytes]
 
     @classmethod
-    def load(cls, der: bytes) -> "Certificate":
+    def load(cls, der: bytes) -> Certificate:
         # VCEKs have serial number 0, which cryptography warns of and means to refuse. So it
         # parses a copy numbered 1, and `signed_by` checks the bytes that AMD signed.
         copy = der[:16].replace(_SERIAL_ZERO, _SERIAL_ZERO[:-1] + b"\x01") + der[16:]
@@ -60,7 +60,7 @@ class Certificate:
         }
         return cls(der, parsed, key, starts, expires, is_authority, amd_extensions)
 
-    def signed_by(self, issuer: "Certificate") -> bool:
+    def signed_by(self, issuer: Certificate) -> bool:
         if not (issuer.is_authority and isinstance(issuer.key, rsa.RSAPublicKey)):
             return False
         signature = self.parsed.signature
@@ -71,7 +71,7 @@ class Certificate:
             return False
         try:
             issuer.key.verify(signature, signed, _PSS, SHA384())
-        except (InvalidSignature, ValueError):
+        except InvalidSignature, ValueError:
             return False
         return True
 

@@ -31,7 +31,7 @@ class Envelope:
         return _VERSION + zlib.compress(body, 9)
 
     @classmethod
-    def unpack(cls, evidence: bytes) -> "Envelope":
+    def unpack(cls, evidence: bytes) -> Envelope:
         body = _inflate(evidence)
         parts = []
         try:

@@ -106,7 +106,7 @@ def read_collateral(text: str) -> Collateral:
         raise BadInput(f"the JSON is damaged at line {error.lineno}: {error.msg}") from None
     except KeyError as error:
         raise BadInput(f"the field {error} is missing") from None
-    except (ValueError, TypeError, AttributeError, IndexError, RecursionError):
+    except ValueError, TypeError, AttributeError, IndexError, RecursionError:
         raise BadInput("the file is damaged, or is not collateral") from None
 
 

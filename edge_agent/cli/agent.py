@@ -18,6 +18,11 @@ from edge_agent.cli.shared import (
     say,
 )
 from scheduler.units import format_duration, format_size
+lazy from edge_agent.agent import enrol as agent_enrol
+lazy from edge_agent.node.home import is_hub, require_agent
+lazy from edge_agent.privacy.ledger import statement
+lazy from edge_agent.relay import enrol as relay_enrol
+lazy from edge_agent.steering import set_paused
 
 app = group("")
 
@@ -32,10 +37,6 @@ def init(
     ] = False,
 ) -> None:
     """Make an agent, its keys and its request to join. On a hub, ask to become a relay."""
-    from edge_agent.agent import enrol as agent_enrol
-    from edge_agent.node.home import is_hub
-    from edge_agent.relay import enrol as relay_enrol
-
     with changing(context) as home:
         as_relay = False
         if home.exists:
@@ -107,8 +108,6 @@ def train(context: typer.Context, as_json: Json = False) -> None:
 @app.command()
 def pause(context: typer.Context) -> None:
     """Stop planned training. Sending and receiving go on."""
-    from edge_agent.steering import set_paused
-
     with changing(context) as home:
         set_paused(home, True)
     say("Planned training is paused. `edge-agent resume` starts it again.")
@@ -117,8 +116,6 @@ def pause(context: typer.Context) -> None:
 @app.command()
 def resume(context: typer.Context) -> None:
     """Let planned training go on."""
-    from edge_agent.steering import set_paused
-
     with changing(context) as home:
         set_paused(home, False)
     say("Planned training is on. `edge-agent plan` shows when.")
@@ -127,9 +124,6 @@ def resume(context: typer.Context) -> None:
 @app.command()
 def budget(context: typer.Context, as_json: Json = False) -> None:
     """What each block of records has spent of its privacy ceiling."""
-    from edge_agent.node.home import require_agent
-    from edge_agent.privacy.ledger import statement
-
     home = home_of(context)
     with home.read() as tx:
         require_agent(tx)

@@ -5,6 +5,10 @@ from typing import Annotated
 import typer
 
 from edge_agent.cli.shared import Json, changing, group, home_of, print_json, print_table, say
+lazy from edge_agent.node import demand
+lazy from edge_agent.node.home import is_hub, is_relay
+lazy from edge_agent.settings import FLEET_SECTIONS, HUB_SECTIONS, flatten, normalised
+lazy from edge_agent.steering import change_setting
 
 app = group("See and change settings.")
 
@@ -14,10 +18,6 @@ Key = Annotated[str, typer.Argument(help="Such as resources.threads.")]
 @app.command()
 def show(context: typer.Context, as_json: Json = False) -> None:
     """Every setting in force, and where it comes from."""
-    from edge_agent.node import demand
-    from edge_agent.node.home import is_hub
-    from edge_agent.settings import FLEET_SECTIONS, HUB_SECTIONS, flatten, normalised
-
     home = home_of(context)
     with home.read() as tx:
         settings, granted = home.settings(tx), tx.fact("policy") is not None
@@ -54,9 +54,6 @@ def unset(context: typer.Context, key: Key) -> None:
 
 
 def _change(context: typer.Context, key: str, value: str | None) -> None:
-    from edge_agent.node.home import is_hub, is_relay
-    from edge_agent.settings import FLEET_SECTIONS
-    from edge_agent.steering import change_setting
 
     with changing(context) as home:
         key = change_setting(home, key, value)

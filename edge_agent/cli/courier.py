@@ -8,6 +8,8 @@ from typing import Annotated
 import typer
 
 from edge_agent.cli.shared import changing, count, group, in_worker, is_relay, say
+lazy from edge_agent.node import courier
+lazy from edge_agent.roles import role_of
 
 app = group("Carry bundles on removable media, with no radio and no daemon.")
 
@@ -17,9 +19,6 @@ Media = Annotated[Path, typer.Argument(metavar="DIR", help="Where the stick is m
 @app.command()
 def export(context: typer.Context, media: Media) -> None:
     """Write what waits, and receipts for what has arrived."""
-    from edge_agent.node import courier
-    from edge_agent.roles import role_of
-
     existed = media.exists()
     if is_relay(context):
         in_worker(context, "Summing", "pass_up")
@@ -37,9 +36,6 @@ def export(context: typer.Context, media: Media) -> None:
 @app.command("import")
 def import_bundles(context: typer.Context, media: Media) -> None:
     """Take in the bundles that are addressed to this node."""
-    from edge_agent.node import courier
-    from edge_agent.roles import role_of
-
     with changing(context) as home:
         role = role_of(home)
         tally = courier.take_in(home, role, media)

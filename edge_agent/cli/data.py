@@ -22,6 +22,9 @@ from edge_agent.cli.shared import (
 from edge_agent.errors import BadInput
 from edge_agent.tiers import Tier, parse_tier
 from scheduler.times import iso
+lazy from edge_agent.agent import data
+lazy from edge_agent.privacy.ledger import state_of
+lazy from store import schema
 
 app = group("Add and remove the records that this platform learns from.")
 
@@ -71,9 +74,6 @@ def add(
 @app.command("list")
 def list_blocks(context: typer.Context, as_json: Json = False) -> None:
     """The blocks whose records are on this platform."""
-    from edge_agent.privacy.ledger import state_of
-    from store import schema
-
     home = home_of(context)
     with home.read() as tx:
         privacy = home.settings(tx).privacy
@@ -112,8 +112,6 @@ def list_blocks(context: typer.Context, as_json: Json = False) -> None:
 @app.command()
 def remove(context: typer.Context, block: Annotated[int, number("BLOCK")]) -> None:
     """Erase a block's records. The ledger remembers what they spent."""
-    from edge_agent.agent import data
-
     with changing(context) as home:
         home.paths.require_node()
         erased = data.remove(home, block)

@@ -18,6 +18,10 @@ from scheduler.spans import union
 from scheduler.times import iso, parse_daily, parse_time
 from scheduler.units import DAY, parse_duration
 from scheduler.windows import Once, Repeating
+lazy from edge_agent.node import hooks
+lazy from edge_agent.node.home import Home
+lazy from edge_agent.readers.levels import Meaning, level_from, read_levels
+lazy from edge_agent.settings import validated
 
 app = group("Order radio silence, or limit transmission.")
 
@@ -91,8 +95,6 @@ def cancel(context: typer.Context, order: Annotated[int, number("ID")]) -> None:
 @app.command()
 def policy(context: typer.Context, file: Path) -> None:
     """Install a unit's own level names, from a TOML file."""
-    from edge_agent.readers.levels import read_levels
-
     levels = read_levels(file)
     changed = emcon.name_levels(book_of(context), levels)
     for level in levels:
@@ -140,9 +142,6 @@ def follow_through(context: typer.Context, changed: Policy, wanted: Level | None
     paths.ring()
     _say_level(changed, wanted)
     sys.stdout.flush()
-
-    from edge_agent.node import hooks
-    from edge_agent.node.home import Home
 
     home = Home(paths.folder, patience=_AUDIT_PATIENCE)
     for step in (hooks.announce_emcon, hooks.log_emcon_changes):
@@ -202,8 +201,6 @@ def _when(
 
 
 def _with_caps(level: Level, caps: dict[str, str]) -> Level:
-    from edge_agent.readers.levels import Meaning, level_from
-    from edge_agent.settings import validated
 
     meaning = validated(Meaning, {"means": level.mode, **caps}, "the order")
     asked = level_from(level.name, meaning, "the order")

@@ -11,6 +11,9 @@ import typer
 
 from edge_agent.cli.hub import app
 from edge_agent.cli.shared import Json, count, looking, print_json, print_table, say, short_time
+lazy from edge_agent.views.fleet import MEASURES, concern, describe_round, fleet
+lazy from edge_agent.views.report import history, page
+lazy from store.files import write_atomically
 
 _HEADINGS = "agent", "last contact", "next window", "model", "counted", "refused", "runs left"
 _COLUMNS_BESIDE_NAME = 65
@@ -27,8 +30,6 @@ def status(
     as_json: Json = False,
 ) -> None:
     """The open round, each agent, and the latest alerts."""
-    from edge_agent.views.fleet import describe_round, fleet
-
     with looking(context) as outlook:
         fields = fleet(outlook, name)
     if as_json:
@@ -62,9 +63,6 @@ def report(
     out: Annotated[Path, typer.Option(metavar="FILE.html", help="Where to write the page.")],
 ) -> None:
     """Write one web page of the fleet's scores, contacts, bytes, budgets and alerts."""
-    from edge_agent.views.report import history, page
-    from store.files import write_atomically
-
     with looking(context) as outlook:
         gathered = history.gather(outlook)
     write_atomically(out, page.render(gathered).encode())
@@ -86,8 +84,6 @@ def _rows(agent: dict[str, Any]) -> Iterator[list[object]]:
 
 def _print_notes(agents: list[dict[str, Any]]) -> None:
     """Every agent that is being set aside, and the reasons of those with the most refusals."""
-    from edge_agent.views.fleet import concern
-
     for agent in filter(concern, agents):
         say(f"{agent['name']}: {concern(agent)}.", "! ")
     refused = [agent for agent in agents if agent["refusals"] and not concern(agent)]
@@ -99,7 +95,6 @@ def _print_notes(agents: list[dict[str, Any]]) -> None:
 
 
 def _print_updates(updates: list[dict[str, Any]]) -> None:
-    from edge_agent.views.fleet import MEASURES
 
     if updates:
         print()

@@ -22,6 +22,13 @@ from edge_agent.cli.shared import (
 )
 from edge_agent.errors import Refused
 from scheduler.units import parse_rate
+lazy from edge_agent.flower import supernode
+lazy from edge_agent.hub import enrol
+lazy from edge_agent.hub.pushes import request
+lazy from edge_agent.readers.settings import read_toml
+lazy from edge_agent.settings import normalised, resolve
+lazy from edge_agent.views.relay import relay
+lazy from transport.identity import PublicIdentity
 
 app = group("Found and run a fleet.")
 
@@ -48,9 +55,6 @@ def init(
     authority: Authority = None,
 ) -> None:
     """Make a hub, with the recipe's first weights as version 0."""
-    from edge_agent.readers.settings import read_toml
-    from edge_agent.settings import normalised, resolve
-
     settings = normalised(read_toml(config)) if config else {}
     resolve(settings, None, str(config))
     if listen is not None:
@@ -82,11 +86,8 @@ def enroll(
     as_json: Json = False,
 ) -> None:
     """Admit agents or relays, and write a grant for each."""
-    from edge_agent.hub.enrol import enrol
-    from transport.identity import PublicIdentity
-
     with changing(context) as home:
-        granted = enrol(home, requests, out, authority, speaks_for)
+        granted = enrol.enrol(home, requests, out, authority, speaks_for)
         with home.read() as tx:
             enrolment_key = PublicIdentity.from_bytes(tx.fact("authority"))
     if as_json:
@@ -121,7 +122,6 @@ def aggregate(context: typer.Context, as_json: Json = False) -> None:
 
 
 def _pass_up(context: typer.Context, as_json: bool) -> None:
-    from edge_agent.views.relay import relay
 
     queued = in_worker(context, "Summing", "pass_up")
     with looking(context) as outlook:
@@ -149,8 +149,6 @@ def push(
     ] = None,
 ) -> None:
     """Send an agent the newest model now, expecting no answer."""
-    from edge_agent.hub.pushes import request
-
     with changing(context) as home:
         version = request(home, name, None if rate is None else parse_rate(rate), address)
     if version is None:
@@ -162,8 +160,6 @@ def push(
 @app.command()
 def revoke(context: typer.Context, name: Name) -> None:
     """Shut an agent out for good, and set aside its waiting updates."""
-    from edge_agent.hub import enrol
-
     with changing(context) as home:
         set_aside = enrol.revoke(home, name)
     say(f"{name} is revoked, and {count(set_aside, 'waiting update')} set aside.")
@@ -188,8 +184,6 @@ def flower(
     ] = None,
 ) -> None:
     """Take part in a Flower federation as one silo, until SIGTERM or Ctrl-C."""
-    from edge_agent.flower import supernode
-
     supernode.run(
         home_of(context), ["--superlink", superlink, *["--insecure"] * insecure, *(more or [])]
     )

@@ -3,6 +3,8 @@
 import typer
 
 from edge_agent.cli.shared import Json, changing, group, looking, print_json, print_table, say
+lazy from edge_agent.node import keys
+lazy from edge_agent.views import keys as view
 
 app = group("See and rotate this node's keys.")
 
@@ -10,10 +12,8 @@ app = group("See and rotate this node's keys.")
 @app.command()
 def show(context: typer.Context, as_json: Json = False) -> None:
     """The keys in use, those retired, and which peers have followed."""
-    from edge_agent.views.keys import keys
-
     with looking(context) as outlook:
-        fields = keys(outlook)
+        fields = view.keys(outlook)
     if as_json:
         return print_json(fields)
     rows = [[fields["generation"], fields["fingerprint"], "in use"]]
@@ -41,8 +41,6 @@ def show(context: typer.Context, as_json: Json = False) -> None:
 @app.command()
 def rotate(context: typer.Context) -> None:
     """Replace the signing and encryption keys. The name, ledger and outbox stay."""
-    from edge_agent.node import keys
-
     with changing(context) as home:
         keys.rotate(home)
     say(f"This node's fingerprint is now {home.identity.public.fingerprint}.")

@@ -8,6 +8,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated
+lazy from importlib import metadata
 
 import typer
 
@@ -39,9 +40,7 @@ for _name in (*_LOOSE, *_GROUPS):
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"edge-agent {version('edge-agent')}")
+        print(f"edge-agent {metadata.version('edge-agent')}")
         raise typer.Exit
 
 

@@ -19,6 +19,11 @@ from edge_agent.cli.shared import (
     say,
 )
 from scheduler.times import iso
+lazy from edge_agent.agent.deployment import roll_back
+lazy from edge_agent.node import versions
+lazy from edge_agent.node.home import require_fleet
+lazy from store import models, schema
+lazy from store.files import SHARED, write_atomically
 
 app = group("See, export, deploy and roll back models.")
 
@@ -34,8 +39,6 @@ Slot = Annotated[Which, typer.Option(case_sensitive=False, help="The one in use,
 @app.command("list")
 def list_models(context: typer.Context, as_json: Json = False) -> None:
     """The versions that this node holds."""
-    from store import models, schema
-
     with home_of(context).read() as tx:
         slots, measure = models.numbers(tx), tx.fact("measure")
         kept = [version for version in tx.all(schema.versions) if version.weights_id]
@@ -71,11 +74,6 @@ def list_models(context: typer.Context, as_json: Json = False) -> None:
 @app.command()
 def export(context: typer.Context, file: Path, slot: Slot = Which.DEPLOYED) -> None:
     """Write a model as a safetensors file."""
-    from edge_agent.node import versions
-    from edge_agent.node.home import require_fleet
-    from store import models
-    from store.files import SHARED, write_atomically
-
     with home_of(context).read() as tx:
         require_fleet(tx)
         version = models.held_in(tx, slot)
@@ -96,8 +94,6 @@ def deploy(
 @app.command()
 def rollback(context: typer.Context) -> None:
     """Go back to the last good model, and stay there."""
-    from edge_agent.agent.deployment import roll_back
-
     with changing(context) as home:
         number = roll_back(home)
     say(f"Version {number} is deployed again, and stays until you run `edge-agent model deploy`.")

@@ -17,6 +17,13 @@ from edge_agent.cli.shared import (
 )
 from edge_agent.views.wording import capitalised
 from scheduler.units import format_size
+lazy from edge_agent import steering
+lazy from edge_agent.node.home import is_secure
+lazy from edge_agent.secure import progress
+lazy from edge_agent.steering import steer_bundle
+lazy from edge_agent.views import outbox as view
+lazy from edge_agent.views.relay import relay
+lazy from store.outbox import State
 
 app = group("See and steer what waits to be sent.")
 
@@ -33,11 +40,6 @@ def list_bundles(
     as_json: Json = False,
 ) -> None:
     """What waits, in sending order, and why."""
-    from edge_agent.node.home import is_secure
-    from edge_agent.secure import progress
-    from edge_agent.views import outbox as view
-    from edge_agent.views.relay import relay
-
     with looking(context) as outlook:
         rows = view.waiting(outlook) + (view.history(outlook, _HISTORY_SHOWN) if history else [])
         to = ["to"] if outlook.is_hub else []
@@ -73,9 +75,6 @@ def list_bundles(
 @app.command()
 def show(context: typer.Context, bundle: Id, as_json: Json = False) -> None:
     """Everything about one bundle, waiting or ended."""
-    from edge_agent import steering
-    from edge_agent.views import outbox as view
-
     with looking(context) as outlook:
         fields = view.one(outlook, steering.bundle(outlook.tx, bundle))
     if as_json:
@@ -111,8 +110,6 @@ def drop(context: typer.Context, bundle: Id) -> None:
 
 
 def _steer(context: typer.Context, bundle: int, state: str) -> bool:
-    from edge_agent.steering import steer_bundle
-    from store.outbox import State
 
     with changing(context) as home:
         row = steer_bundle(home, bundle, State(state))

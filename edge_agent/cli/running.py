@@ -2,11 +2,17 @@
 
 from pathlib import Path
 from typing import Annotated
+lazy import logging
+lazy import time
 
 import typer
 
 from edge_agent.cli.shared import Json, group, home_of, print_json
 from edge_agent.errors import BadInput
+lazy from edge_agent import daemon
+lazy from edge_agent.cli.simulation import print_report, run_scenario
+lazy from edge_agent.demo.story import run_demo
+lazy from edge_agent.hub.attested import Image
 
 app = group("")
 
@@ -28,12 +34,6 @@ def run(
     ] = None,
 ) -> None:
     """Run the daemon in the foreground, until SIGTERM or Ctrl-C."""
-    import logging
-    import time
-
-    from edge_agent import daemon
-    from edge_agent.hub.attested import Image
-
     if not attested and (recipe or collateral or tsm):
         raise BadInput("--recipe, --collateral and --tsm go with --attested")
     if recipe and not recipe.is_file():
@@ -47,8 +47,6 @@ def run(
 @app.command()
 def demo() -> None:
     """Watch a hub and three agents learn over a bad link."""
-    from edge_agent.demo.story import run_demo
-
     run_demo()
 
 
@@ -62,7 +60,5 @@ def simulate(
     as_json: Json = False,
 ) -> None:
     """Try a plan on a fleet, in virtual time."""
-    from edge_agent.cli.simulation import print_report, run_scenario
-
     report = run_scenario(scenario, seed, plot)
     print_json(report) if as_json else print_report(report)

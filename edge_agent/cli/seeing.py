@@ -19,6 +19,14 @@ from edge_agent.cli.shared import (
 )
 from edge_agent.views.wording import capitalised
 from scheduler.units import DAY, format_duration, format_rate, format_size
+lazy from edge_agent.node.emcon import describe_level
+lazy from edge_agent.node.hooks import log_emcon_changes
+lazy from edge_agent.views import plan as plan_view
+lazy from edge_agent.views import status as status_view
+lazy from edge_agent.views.doctor import examine
+lazy from edge_agent.views.outlook import describe_window
+lazy from scheduler.times import iso
+lazy from store import audit, schema
 
 app = group("")
 
@@ -26,12 +34,8 @@ app = group("")
 @app.command()
 def status(context: typer.Context, as_json: Json = False) -> None:
     """Can this node transmit, what waits, and what needs doing."""
-    from edge_agent.node.emcon import describe_level
-    from edge_agent.views import status as view
-    from edge_agent.views.outlook import describe_window
-
     with looking(context) as outlook:
-        fields, window = view.status(outlook), outlook.next_window
+        fields, window = status_view.status(outlook), outlook.next_window
     if as_json:
         return print_json(fields)
 
@@ -103,10 +107,8 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Draw the coming windows, silence and training."""
-    from edge_agent.views import plan as view
-
     with looking(context) as outlook:
-        fields = view.plan(outlook, days)
+        fields = plan_view.plan(outlook, days)
     if as_json:
         return print_json(fields)
 
@@ -114,7 +116,7 @@ def plan(
     for day, marks in fields["timeline"].items():
         print(f"{day[5:]}  {marks}".rstrip())
     print(
-        "       " + "   ".join(f"{mark} {meaning}" for meaning, mark in view.MARKS.items()),
+        "       " + "   ".join(f"{mark} {meaning}" for meaning, mark in plan_view.MARKS.items()),
         end="\n\n",
     )
     if fields["training"]:
@@ -152,8 +154,6 @@ def plan(
 @app.command()
 def doctor(context: typer.Context, as_json: Json = False) -> None:
     """Check keys, store, models, records and outbox for damage."""
-    from edge_agent.views.doctor import examine
-
     home = home_of(context)
     home.paths.require_node()
     findings = list(examine(home))
@@ -172,10 +172,6 @@ def log(
     as_json: Json = False,
 ) -> None:
     """What has happened on this node."""
-    from edge_agent.node.hooks import log_emcon_changes
-    from scheduler.times import iso
-    from store import audit, schema
-
     home = home_of(context)
     log_emcon_changes(home)
     with home.read() as tx:

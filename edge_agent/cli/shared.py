@@ -8,15 +8,15 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+lazy from rich.console import Console
 
 from edge_agent.node.paths import Paths
-
-if TYPE_CHECKING:
-    from edge_agent.node.home import Home
-    from edge_agent.views.outlook import Outlook
+lazy from edge_agent import launch
+lazy from edge_agent.node.home import Home
+lazy from edge_agent.views.outlook import Outlook
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Label = Annotated[str | None, typer.Option(metavar="COLUMN", help="A CSV file's label column.")]
@@ -35,14 +35,13 @@ def paths_of(context: typer.Context) -> Paths:
     return Paths(Path(context.find_root().params["home"]).expanduser().absolute())
 
 
-def home_of(context: typer.Context) -> "Home":
-    from edge_agent.node.home import Home
+def home_of(context: typer.Context) -> Home:
 
     return Home(paths_of(context).folder)
 
 
 @contextmanager
-def changing(context: typer.Context) -> Iterator["Home"]:
+def changing(context: typer.Context) -> Iterator[Home]:
     """A running daemon hears of the change at once."""
     home = home_of(context)
     try:
@@ -52,19 +51,14 @@ def changing(context: typer.Context) -> Iterator["Home"]:
 
 
 @contextmanager
-def looking(context: typer.Context) -> Iterator["Outlook"]:
+def looking(context: typer.Context) -> Iterator[Outlook]:
     """Gather inside, and print after: a slow pager must not hold the store's lock."""
-    from edge_agent.views.outlook import Outlook
-
     home = home_of(context)
     with home.read() as tx:
         yield Outlook.of(home, tx)
 
 
 def in_worker(context: typer.Context, doing: str, job: str, **arguments: Any) -> Any:
-    from rich.console import Console
-
-    from edge_agent import launch
 
     console = Console(stderr=True)
     with changing(context) as home, console.status(doing) if console.is_terminal else nullcontext():

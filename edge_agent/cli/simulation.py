@@ -12,6 +12,7 @@ from edge_agent.errors import BadInput
 from edge_agent.simulator import plot
 from edge_agent.simulator.scenario import read_scenario
 from scheduler.units import HOUR, format_duration, format_size
+lazy from edge_agent.simulator.fleet import fleet_of
 
 _DAYS_SHOWN = 15
 
@@ -20,7 +21,6 @@ def run_scenario(path: Path, seed: int, picture: Path | None) -> dict[str, Any]:
     scenario = read_scenario(path)
     if picture and (picture.suffix.lower() not in plot.FORMATS or not picture.parent.is_dir()):
         raise BadInput(f"--plot needs a {', '.join(plot.FORMATS)} file in a folder that exists")
-    from edge_agent.simulator.fleet import fleet_of
 
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:

@@ -31,6 +31,11 @@ from scheduler.units import (
     parse_size,
 )
 from scheduler.windows import Always, Once, Radio, Repeating, Rule, timeline
+lazy from edge_agent.node import windows
+lazy from edge_agent.readers.elements import read_satellites
+lazy from edge_agent.readers.window_files import read_windows
+lazy from edge_agent.views.outlook import describe_window, window_fields
+lazy from store import schema
 
 app = group("Say when the link is open.")
 
@@ -102,8 +107,6 @@ def satellite(
     hub: Hub = None,
 ) -> None:
     """Predict windows from satellite passes."""
-    from edge_agent.readers.elements import read_satellites
-
     rule = Passes(read_satellites(file, sat), parse_site(site), mask)
     _store(context, [(rule, Radio(**_radio(rate, round_trip, datagram, allowance, hub)))])
     if warning := rule.warning(time.time()):
@@ -115,8 +118,6 @@ def site(
     context: typer.Context, place: Annotated[str, typer.Argument(metavar="LAT,LON[,METRES]")]
 ) -> None:
     """Move the platform. Every satellite window follows."""
-    from edge_agent.node import windows
-
     moved_to = parse_site(place)
     with changing(context) as home, home.write() as tx:
         moved = windows.move(tx, moved_to)
@@ -142,8 +143,6 @@ def import_file(
     hub: Hub = None,
 ) -> None:
     """Add the windows in a file. Importing twice adds nothing."""
-    from edge_agent.readers.window_files import read_windows
-
     defaults, wanted = _radio(rate, round_trip, datagram, allowance, hub), []
     for window in read_windows(file, time.time()):
         own = {name: getattr(window, name) for name in defaults}
@@ -164,8 +163,6 @@ def list_windows(
     as_json: Json = False,
 ) -> None:
     """The windows in a range, and the rules that they come from."""
-    from edge_agent.views.outlook import window_fields
-
     with looking(context) as outlook:
         sources, first = outlook.sources, parse_time(start, outlook.now)
     # By default, far enough to show every window that was added by its date.
@@ -215,8 +212,6 @@ def list_windows(
 @app.command()
 def remove(context: typer.Context, window: Annotated[int, number("ID")]) -> None:
     """Remove a rule, and every window that comes from it."""
-    from store import schema
-
     with changing(context) as home, home.write() as tx:
         if tx.find(schema.windows, id=window) is None:
             raise BadInput(f"there is no window {window}; `edge-agent window list` shows them")
@@ -242,7 +237,6 @@ def _radio(
 
 
 def _store(context: typer.Context, wanted: Sequence[tuple[Rule, Radio]]) -> None:
-    from edge_agent.node import windows
 
     with changing(context) as home, home.write() as tx:
         added, (rule, radio) = windows.add(tx, wanted), wanted[0]
@@ -263,7 +257,6 @@ def _store(context: typer.Context, wanted: Sequence[tuple[Rule, Radio]]) -> None
 
 
 def _say_next(context: typer.Context) -> None:
-    from edge_agent.views.outlook import describe_window
 
     with looking(context) as outlook:
         window = outlook.next_window

@@ -22,7 +22,7 @@ def loads(data: bytes, most_items: int = MOST_ITEMS) -> Any:
     _check(data, most_items)
     try:
         return cbor2.loads(data)
-    except (cbor2.CBORError, ValueError):
+    except cbor2.CBORError, ValueError:
         raise BadInput("it is not valid CBOR") from None
 
 

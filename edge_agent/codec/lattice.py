@@ -28,17 +28,17 @@ class Point:
     integers: planes.Integers
 
     @classmethod
-    def nearest(cls, layout: Layout, steps: tuple[float, ...], weights: Floats) -> "Point":
+    def nearest(cls, layout: Layout, steps: tuple[float, ...], weights: Floats) -> Point:
         places = zip(layout.trainable, steps, strict=True)
         rounded = [round_to(weights[place], step) for (_, place), step in places]
         return cls(layout, steps, np.concatenate(rounded))
 
     @classmethod
-    def from_snapshot(cls, layout: Layout, snapshot: bytes) -> "Point":
+    def from_snapshot(cls, layout: Layout, snapshot: bytes) -> Point:
         steps, payload = _read_snapshot(layout, snapshot)
         return cls(layout, steps, planes.unpack(payload, layout.parameters))
 
-    def towards(self, weights: Floats, threshold: float) -> "Point":
+    def towards(self, weights: Floats, threshold: float) -> Point:
         """A value moves only once it is `threshold` of a step out, so that it does not flicker."""
         integers = self.integers.copy()
         for (_, place), step in zip(self.layout.trainable, self.steps, strict=True):
@@ -49,7 +49,7 @@ class Point:
     def snapshot(self) -> bytes:
         return cbor2.dumps([self.steps, planes.pack(self.integers)], canonical=True)
 
-    def moved_by(self, delta: bytes) -> "Point":
+    def moved_by(self, delta: bytes) -> Point:
         change = planes.unpack(delta, len(self.integers))
         return Point(self.layout, self.steps, self.integers + change)
 

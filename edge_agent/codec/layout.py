@@ -38,7 +38,7 @@ class Layout:
     frozen_digest: bytes
 
     @classmethod
-    def from_wire(cls, wire: Any) -> "Layout":
+    def from_wire(cls, wire: Any) -> Layout:
         entries, frozen_digest = wire
         return cls(
             tuple(Entry(name, tuple(shape), *rest) for name, shape, *rest in entries), frozen_digest
@@ -70,7 +70,7 @@ class Layout:
         own = (each for each in self.entries if not each.trainable and each.same_as is None)
         return sum(each.size * int(re.sub(r"\D", "", each.dtype) or 8) // 8 for each in own)
 
-    def difference(self, fleet: "Layout") -> str | None:
+    def difference(self, fleet: Layout) -> str | None:
         """The first way in which this recipe's model is not the fleet's."""
         ours = {entry.name: entry for entry in self.entries}
         theirs = {entry.name: entry for entry in fleet.entries}

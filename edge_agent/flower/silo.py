@@ -39,7 +39,7 @@ class Account:
     given: int
 
     @classmethod
-    def load(cls, tx: Transaction) -> "Account | None":
+    def load(cls, tx: Transaction) -> Account | None:
         if (kept := tx.fact("flower")) is None:
             return None
         result, accounted = np.frombuffer(tx.blob(kept[0]), "<f4").reshape(2, -1)

@@ -14,6 +14,7 @@ from edge_agent.node.home import Home, is_hub, is_relay
 from edge_agent.node.messages import Evidence
 from store import schema
 from store.transaction import Row, Transaction
+lazy from edge_agent import attestation
 
 NO_RELAYS = "a relay sees its agents' updates and cannot be attested, so it cannot serve"
 _RENEWALS = 4  # within the greatest age
@@ -57,7 +58,6 @@ class Attester:
         return (self._image is not None and self._renew(self._image, key)) or is_new
 
     def _renew(self, image: Image, key: bytes) -> bool:
-        from edge_agent import attestation
 
         home = self._home
         now, folder = home.clock().wall, image.collateral or home.paths.collateral

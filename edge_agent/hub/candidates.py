@@ -71,7 +71,7 @@ class Maker:
             noise = np.float32(spread) * generator.standard_normal(self._parameters, np.float32)
             yield self._after(noise, cycles).point.weights()
 
-    def at_rest(self) -> "Maker":
+    def at_rest(self) -> Maker:
         """The same, but starting from the newest version as it is, with no momentum."""
         return replace(
             self, optimiser=Optimiser.at_rest(self.newest.weights(), self.optimiser.rate)

@@ -38,7 +38,7 @@ def cosines(home: Home, sound: Sequence[Sound], parameters: int) -> dict[int, fl
     for own in by_agent.values():
         others = total - sum(map(direction, own))
         length = float(np.linalg.norm(others)) or 1.0
-        found |= {each.update.id: float(direction(each) @ others) / length for each in own}
+        found |= {each.update.id: float(np.dot(direction(each), others)) / length for each in own}
     return found
 
 

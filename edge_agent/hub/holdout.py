@@ -22,7 +22,7 @@ class HeldOut:
     make_learner: Callable[[], Learner]
 
     @classmethod
-    def of(cls, home: Home, make_learner: Callable[[], Learner]) -> "HeldOut | None":
+    def of(cls, home: Home, make_learner: Callable[[], Learner]) -> HeldOut | None:
         with home.read() as tx:
             holdout = tx.fact("holdout")
         return holdout and cls(home, Stock.held_out(home.paths.records, holdout), make_learner)

@@ -31,11 +31,11 @@ class Optimiser:
     rate: float = 1.0
 
     @classmethod
-    def at_rest(cls, weights: Floats, rate: float = 1.0) -> "Optimiser":
+    def at_rest(cls, weights: Floats, rate: float = 1.0) -> Optimiser:
         return cls(weights, np.zeros_like(weights), rate)
 
     @classmethod
-    def of(cls, tx: Transaction, version: Row, inside: Guest | None = None) -> "Optimiser":
+    def of(cls, tx: Transaction, version: Row, inside: Guest | None = None) -> Optimiser:
         """At rest, if it is no longer kept or went with an earlier guest key."""
         if version.optimiser_id is None or version.guest_key not in (None, inside and inside.key):
             return cls.at_rest(versions.load(tx, version).weights())
@@ -45,7 +45,7 @@ class Optimiser:
         master, velocity = np.frombuffer(state, "<f4").reshape(2, -1)
         return cls(master, velocity, version.rate)
 
-    def after(self, change: Floats, cycles: float, momentum: float) -> "Optimiser":
+    def after(self, change: Floats, cycles: float, momentum: float) -> Optimiser:
         """Heavy-ball momentum, for a round that is a fraction of a cycle.
 
         `change` is the round's mean update. However a cycle is cut into rounds, a steady change

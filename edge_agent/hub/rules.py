@@ -73,8 +73,7 @@ def _median(stripe: Floats) -> Doubles:
 def _trimmed_mean(stripe: Floats, shares: Doubles, tolerate: int) -> Doubles:
     """Trimmed by count and weighted only then, so it stays within the honest agents' range."""
     kept = np.argsort(stripe, axis=0, kind="stable")[tolerate:-tolerate]
-    mean: Doubles = np.average(np.take_along_axis(stripe, kept, 0), axis=0, weights=shares[kept])
-    return mean
+    return np.asarray(np.average(np.take_along_axis(stripe, kept, 0), axis=0, weights=shares[kept]))
 
 
 def _krum_scores(contributions: Contributions, tolerate: int) -> Doubles:

@@ -48,7 +48,7 @@ class Standard:
         self._classes = [version.class_scores for version in standing if version.class_scores]
 
     @classmethod
-    def of(cls, held_out: HeldOut) -> "Standard":
+    def of(cls, held_out: HeldOut) -> Standard:
         newest = held_out.newest
         with held_out.home.read() as tx:
             return cls(newest, tx.latest(schema.versions, _VERSIONS_COMPARED), tx.fact("classes"))

@@ -2,7 +2,7 @@
 
 import math
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from edge_agent.errors import BadInput
 from edge_agent.node import guest, keys
@@ -12,9 +12,8 @@ from edge_agent.settings import Attestation, validated
 from store import schema
 from store.transaction import Transaction
 from transport.identity import PublicIdentity
-
-if TYPE_CHECKING:
-    from edge_agent.attestation import Attested, Demands
+lazy from edge_agent import attestation
+lazy from edge_agent.attestation import Attested, Demands
 
 _RECHECKED_EVERY = 60.0
 
@@ -24,7 +23,7 @@ class Verdict(NamedTuple):
 
     evidence: Evidence | None = None
     fault: str | None = None
-    attested: "Attested | None" = None
+    attested: Attested | None = None
 
     @property
     def key(self) -> bytes:
@@ -72,10 +71,7 @@ def judge(
 
 
 @lru_cache(maxsize=1)
-def _check(
-    evidence: Evidence, binding: bytes, demands: "tuple[Demands, ...]", now: float
-) -> Verdict:
-    from edge_agent import attestation
+def _check(evidence: Evidence, binding: bytes, demands: tuple[Demands, ...], now: float) -> Verdict:
 
     try:
         passed = [attestation.check(evidence.evidence, binding, each, now) for each in demands]

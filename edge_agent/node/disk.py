@@ -8,6 +8,7 @@ from edge_agent.node.home import Home
 from scheduler.units import format_size
 from store.files import erase_abandoned
 from store.transaction import Transaction
+lazy from store import features
 
 RESERVE_BYTES = 16_000_000
 # A checkpoint, an update and its residual, a model coming down, and the journal's copy of each.
@@ -39,8 +40,6 @@ def shortage(home: Home, tx: Transaction) -> str | None:
 def make_room(home: Home, needed: int) -> bool:
     """Whether that much is free, if need be without the features, which can be computed again."""
     if free_bytes(home) < needed:
-        from store import features  # It loads numpy, which `status` does without.
-
         features.erase_all(home.paths.records)
     return free_bytes(home) >= needed
 

@@ -37,7 +37,7 @@ class Guest:
         try:
             key = X25519PrivateKey.from_private_bytes(self.seed)
             return SUITE.decrypt(sealed, key, _info(purpose))
-        except (InvalidTag, ValueError):
+        except InvalidTag, ValueError:
             raise BadInput("it does not decrypt with the guest's key") from None
 
     def payload_of(self, update: Update) -> bytes:

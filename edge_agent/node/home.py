@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tomli_w
 
@@ -20,9 +20,7 @@ from store.database import PATIENCE_SECONDS, Database
 from store.files import write_atomically
 from store.transaction import Transaction
 from transport.identity import Identity
-
-if TYPE_CHECKING:
-    from edge_agent.node.guest import Guest
+lazy from edge_agent.node.guest import Guest
 
 
 class Home:

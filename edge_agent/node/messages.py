@@ -1,7 +1,7 @@
 """What each kind of bundle holds. A body is the CBOR array of its fields, in this order."""
 
 from functools import cache
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import cbor2
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
@@ -35,7 +35,6 @@ _BySeat = Field(max_length=MOST_SEATS)
 _Envelope = Annotated[bytes, Field(max_length=2048)]
 _Reason = Annotated[str, AfterValidator(lambda reason: reason[:LONGEST_REASON])]
 _Seconds = Annotated[float, Field(le=1e11)]  # two of them still add up to a date
-Body = TypeVar("Body")
 
 
 class Manifest(NamedTuple):
@@ -249,7 +248,7 @@ def encode(body: tuple[Any, ...]) -> bytes:
     return cbor2.dumps(body, canonical=True)
 
 
-def decode(shape: type[Body], data: bytes, most_items: int = cbor.MOST_ITEMS) -> Body:
+def decode[Body](shape: type[Body], data: bytes, most_items: int = cbor.MOST_ITEMS) -> Body:
     try:
         body: Body = _adapter(shape).validate_python(cbor.loads(data, most_items))  # type: ignore[arg-type]
     except BadInput as fault:

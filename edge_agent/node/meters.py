@@ -25,7 +25,7 @@ class HourMeter:
             self._buckets = [(at if boot == now.boot else 0.0, b, s) for at, b, s in buckets]
         except FileNotFoundError:
             pass
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             self._buckets = [(now.uptime, math.inf, math.inf)]
 
     def used(self, now: Instant) -> tuple[float, float]:

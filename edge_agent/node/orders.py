@@ -46,7 +46,7 @@ class Policy:
             return level
         raise BadInput(f"{name!r} is not an EMCON level; choose from {', '.join(known)}")
 
-    def noting(self, message: str) -> "Policy":
+    def noting(self, message: str) -> Policy:
         entry = secrets.token_hex(6), self.orders.anchor.wall, message
         return replace(self, journal=(*self.journal, entry)[-_JOURNAL_ENTRIES:])
 
@@ -133,7 +133,7 @@ class OrderBook:
             if self._parsed is None or self._parsed[0] != data:
                 self._parsed = data, _parse(json.loads(data))
             return self._parsed[1]
-        except (OSError, ValueError, KeyError, TypeError):
+        except OSError, ValueError, KeyError, TypeError:
             return Policy(Orders(SILENT, self._clock()), readable=False)
 
     def _save(self, policy: Policy) -> None:

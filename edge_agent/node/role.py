@@ -25,7 +25,7 @@ class Relaying:
     """A relay's windows are for its hub alone. `downward` faces everyone else, at any time."""
 
     hub_id: bytes
-    downward: "Role"
+    downward: Role
 
 
 class Role(Desk, Protocol):

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+lazy from opacus.accountants.analysis.rdp import compute_rdp
+
 from edge_agent.privacy.budget import REPORTED_ORDERS
 
 _HALVINGS = 22
@@ -84,8 +86,6 @@ def _boundary(holds: Callable[[float], bool], *, good: float, bad: float, halvin
 
 
 def _divergences(rate: float, noise: float, steps: int, orders: Sequence[float]) -> list[float]:
-    # Opacus takes seconds to import, and a run that reuses the last calibration does without.
-    from opacus.accountants.analysis.rdp import compute_rdp
 
     found = compute_rdp(q=rate, noise_multiplier=noise, steps=steps, orders=list(orders))
     return [max(0.0, float(amount)) for amount in found]

@@ -7,16 +7,13 @@ key stream and never from torch's or NumPy's generators.
 import math
 import os
 from functools import cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
+lazy import torch
 
 from edge_agent.privacy import ziggurat
-
-if TYPE_CHECKING:
-    import torch
 
 KEY_BYTES = 32
 _VALUES_A_BLOCK = 1 << 16  # a block's intermediate arrays stay in the processor's cache
@@ -63,14 +60,12 @@ class Randomness:
         chosen = np.concatenate(parts)
         return chosen[: np.searchsorted(chosen, count)]
 
-    def normal(self, count: int, deviation: float = 1.0) -> "torch.Tensor":
+    def normal(self, count: int, deviation: float = 1.0) -> torch.Tensor:
         """`count` normal values around zero, as float32 on the CPU, from a `ziggurat`.
 
         The tails come from 64-bit uniforms and reach beyond 12σ. With the 24 bits of a float32
         uniform they would end near 6σ, and a value beyond that would betray a record.
         """
-        import torch  # sampling alone must not load torch
-
         steps = torch.from_numpy(_steps())
         noise = torch.empty(count, dtype=torch.float32, device="cpu")
         values, elsewhere = noise.numpy(), [np.empty(0, np.intp)]

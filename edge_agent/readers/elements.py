@@ -198,7 +198,7 @@ def _json_entries(path: Path, text: str) -> Iterator[_Entry]:
         content = json.loads(text)
     except json.JSONDecodeError as error:
         raise BadInput(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
-    except (RecursionError, ValueError):
+    except RecursionError, ValueError:
         raise BadInput(f"{path} holds a value that is too long or nested too deeply") from None
     for count, fields in enumerate(content if isinstance(content, list) else [content], 1):
         if not isinstance(fields, dict):

@@ -13,6 +13,7 @@ from edge_agent.readers.text import located, read_text
 from scheduler.times import parse_time, shows_day_first
 from scheduler.units import DAY, parse_duration, parse_rate, parse_size
 from scheduler.windows import Once, Rule
+lazy from edge_agent.readers.calendar_files import read_calendar
 
 MAX_CHARACTERS = 8_000_000
 MAX_WINDOWS = 20_000
@@ -98,7 +99,6 @@ def read_windows(path: Path, now: float) -> list[ImportedWindow]:
 
 
 def _calendar_windows(path: Path, text: str, now: float) -> Iterator[ImportedWindow]:
-    from edge_agent.readers.calendar_files import read_calendar  # slow to import
 
     for place, rule, extras in read_calendar(path, text, now):
         fields = {

@@ -67,7 +67,7 @@ class Cohort:
     last_withdrawn: int | None
 
     @classmethod
-    def of(cls, tx: Transaction, row: Row) -> "Cohort":
+    def of(cls, tx: Transaction, row: Row) -> Cohort:
         seats = tx.all(schema.seats, cohort_id=row.id)
         seated = (seat for seat in seats if seat.update_id is not None)
         taken = {seat.place: tx.get(schema.updates, id=seat.update_id) for seat in seated}

@@ -9,6 +9,9 @@ from scheduler.clock import Instant
 from store import outbox, schema
 from store.outbox import State
 from store.transaction import Transaction
+lazy from edge_agent.agent import updates
+lazy from edge_agent.hub.rounds import enrolled
+lazy from edge_agent.secure import cohorts, protocol, rosters
 
 _ENDED_SHOWN, _NAMES_SHOWN = 3, 6
 
@@ -32,7 +35,6 @@ def summary(home: Home, tx: Transaction) -> list[str] | None:
 
 def under_way(tx: Transaction) -> list[str]:
     """Of a member's updates that have left."""
-    from edge_agent.agent import updates
 
     def awaited(number: int) -> str:
         answered = tx.latest(schema.outbox, _ENDED_SHOWN, kind="shares")
@@ -64,8 +66,6 @@ def why_unmasked(home: Home, tx: Transaction) -> str:
 
 
 def too_slow(home: Home, tx: Transaction) -> list[str]:
-    from edge_agent.hub.rounds import enrolled
-    from edge_agent.secure import rosters
 
     slow = filter(rosters.timing(home, tx).is_too_slow, enrolled(tx))
     return [
@@ -77,8 +77,6 @@ def too_slow(home: Home, tx: Transaction) -> list[str]:
 
 def rounds(home: Home, tx: Transaction) -> list[dict[str, Any]]:
     """A hub's open rounds, after the last few that ended. Only an open one has `moves_at`."""
-    from edge_agent.secure import cohorts, rosters
-
     listed = [
         {
             "number": row.id,
@@ -119,8 +117,6 @@ def rounds(home: Home, tx: Transaction) -> list[dict[str, Any]]:
 
 def idle(home: Home, tx: Transaction) -> str:
     """Why no round is open."""
-    from edge_agent.secure import protocol, rosters
-
     if rosters.due_rosters(home, tx):
         return "a round is about to open"
     expected, smallest = rosters.expected(home, tx), tx.fact("secure")

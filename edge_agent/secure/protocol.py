@@ -43,7 +43,7 @@ class Round:
     keys: tuple[PublicIdentity, ...]
 
     @classmethod
-    def of(cls, descriptor: Descriptor) -> "Round":
+    def of(cls, descriptor: Descriptor) -> Round:
         try:
             keys = tuple(Lineage.from_bytes(seat.lineage).current for seat in descriptor.roster)
         except TransportError as fault:
@@ -53,7 +53,7 @@ class Round:
     @classmethod
     def vouched(
         cls, descriptor: Descriptor, authority: PublicIdentity, hub_id: bytes, smallest: int
-    ) -> "Round":
+    ) -> Round:
         """As a member reads it. The hub could otherwise fill a roster with keys of its own."""
         if (size := len(descriptor.roster)) < smallest:
             raise BadInput(f"its roster has {size} members, and the fewest allowed is {smallest}")
@@ -182,7 +182,7 @@ def _released(round_: Round, opener: Opener, each: Witness, uploaders: Collectio
     address = _address(round_, each.seat, each.summary, round_.seat_of(opener.public))
     try:
         shares = SUITE.decrypt(each.envelope, opener.exchange_key, address)
-    except (InvalidTag, ValueError):
+    except InvalidTag, ValueError:
         return b""  # Other members' shares may still be enough.
     return b"".join(_share(shares, seat) for seat in _removable(round_, each.seat, uploaders))
 

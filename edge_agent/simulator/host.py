@@ -100,7 +100,7 @@ class Host:
             return
         try:
             next(work)
-        except (StopIteration, Refused):
+        except StopIteration, Refused:
             self._work = None
             self.after_work()
             self.ring()

@@ -88,7 +88,7 @@ class _NoiseLearner:
 
     def descend(
         self, run: Row, rates: Sequence[tuple[Stock, float]], base: Floats, progress: Floats
-    ) -> "_NoiseDescent":
+    ) -> _NoiseDescent:
         noise = self._generator.standard_normal(len(base), np.float32)
         return _NoiseDescent(noise * np.float32(released_noise(run)), run.steps_done, run.steps)
 

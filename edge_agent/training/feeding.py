@@ -39,7 +39,7 @@ class Feeder:
     @classmethod
     def fit(
         cls, recipe: Recipe, model: nn.Module, form: Form, inputs: Any, targets: NDArray[Any]
-    ) -> "Feeder":
+    ) -> Feeder:
         """`inputs` and `targets` hold one record."""
         weight = next(each for each in model.parameters() if each.is_floating_point())
         channels = (len(inputs[0]), 4 - len(inputs[0])) if form.encoding == "image" else (0,)
@@ -142,7 +142,7 @@ class Feeder:
     def _cast(self, inputs: Tensor) -> Tensor:
         return inputs.to(self.device, torch.int64 if self.whole_inputs else self.float_type)
 
-    def _tried(self, model: nn.Module, inputs: Any, targets: NDArray[Any]) -> "Feeder":
+    def _tried(self, model: nn.Module, inputs: Any, targets: NDArray[Any]) -> Feeder:
         with self.recipe.blamed("failed in prepare()"):
             record = self.prepared(np.array(inputs[0]))
         if self.whole_inputs and record.is_floating_point() and bool((record % 1).any()):

@@ -34,7 +34,7 @@ class Form:
     classes: tuple[str, ...] | None
 
     @classmethod
-    def from_stored(cls, stored: Mapping[str, Any]) -> "Form":
+    def from_stored(cls, stored: Mapping[str, Any]) -> Form:
         return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()})  # type: ignore[arg-type]
 
     def to_stored(self) -> dict[str, Any]:

@@ -190,7 +190,9 @@ class RecipeLearner:
         with self.recipe.blamed("failed to score a model"), evaluating(module):
             for inputs, targets in batches:
                 pieces = (torch.split(each, _SCORED_AT_ONCE) for each in (inputs, targets))
-                found += map(partial(self._judge, module), *pieces) if len(inputs) else []
+                found += (
+                    map(partial(self._judge, module), *pieces, strict=True) if len(inputs) else []
+                )
                 if len(found) - settled >= _RESULTS_GATHERED:
                     # Many small results would pin the freed activations between them in the heap.
                     found[settled:], settled = [_gathered(found[settled:])], settled + 1

@@ -45,7 +45,7 @@ class Recipe:
         self.read = self._function("read")
 
     @classmethod
-    def from_file(cls, path: Path) -> "Recipe":
+    def from_file(cls, path: Path) -> Recipe:
         return cls({"source": read_text(path, _LONGEST), "origin": str(path.absolute())})
 
     def build(self, seed: int = 0) -> nn.Module:
@@ -68,7 +68,7 @@ class Recipe:
         """Turn an error in the user's code into one line that names where it happened."""
         try:
             yield
-        except (BadInput, MemoryError):
+        except BadInput, MemoryError:
             raise
         except (Exception, SystemExit) as error:
             frames = traceback.extract_tb(error.__traceback__)

@@ -8,6 +8,7 @@ from edge_agent.node.messages import Evidence
 from edge_agent.views.outlook import Outlook
 from edge_agent.views.wording import capitalised
 from scheduler.times import iso
+lazy from edge_agent.attestation import describe
 
 
 def attestation(outlook: Outlook) -> dict[str, Any] | None:
@@ -41,8 +42,6 @@ def _of_hub(outlook: Outlook) -> dict[str, Any] | None:
     if tx.fact("evidence_fault") or not tx.fact("own_evidence"):
         why = tx.fact("evidence_fault", "the kernel has not answered yet")
         return {"ok": False, "state": f"no new evidence could be made: {why}"}
-
-    from edge_agent.attestation import describe
 
     home, evidence = outlook.home, Evidence(*tx.fact("own_evidence"))
     platform, measurement = describe(evidence.evidence)

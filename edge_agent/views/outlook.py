@@ -28,7 +28,7 @@ class Outlook:
     policy: Policy
 
     @classmethod
-    def of(cls, home: Home, tx: Transaction) -> "Outlook":
+    def of(cls, home: Home, tx: Transaction) -> Outlook:
         return cls(home, tx, home.orders.read())
 
     @property

@@ -7,12 +7,11 @@ from edge_agent.hub import intake
 from edge_agent.views.outlook import Outlook
 from scheduler.times import iso
 from store import schema
+lazy from edge_agent.agent.downlink import signer
+lazy from edge_agent.relay import sums, uplink
 
 
 def relay(outlook: Outlook) -> dict[str, Any]:
-    # Imported late: they load NumPy, which would slow every other node's `status` by a quarter.
-    from edge_agent.agent.downlink import signer
-    from edge_agent.relay import sums, uplink
 
     tx = outlook.tx
     hub, still_open = tx.get(schema.peers, node_id=tx.fact("hub_id")), sums.still_open(tx)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+lazy from types import ModuleType
 
 from edge_agent.errors import Refused
 from edge_agent.hub import alerts, attested, rounds
@@ -17,11 +18,9 @@ from edge_agent.tiers import Tier
 from edge_agent.worker import due, runs, trial
 from store import models, schema
 from store.models import Slot
-
-if TYPE_CHECKING:
-    from types import ModuleType
-
-    from edge_agent.training.learner import RecipeLearner
+lazy from edge_agent.training.learner import RecipeLearner
+lazy from edge_agent.worker import recipes
+lazy from edge_agent.worker.check import check
 
 
 class Jobs:
@@ -111,18 +110,15 @@ class Jobs:
         return _recipes().evaluate(self._home, self._learner(), Path(path), Slot(slot), label)
 
     def check(self) -> Any:
-        from edge_agent.worker.check import check
 
         return check(self._home, self._learner())
 
 
-def late_learner(home: Home) -> "Callable[[], RecipeLearner]":
+def late_learner(home: Home) -> Callable[[], RecipeLearner]:
     """Made once, and only if it is asked for."""
     return cache(lambda: _recipes().learner_of(home))
 
 
-def _recipes() -> "ModuleType":
+def _recipes() -> ModuleType:
     """Imported late: torch takes seconds, and a hub's usual round needs none of it."""
-    from edge_agent.worker import recipes
-
     return recipes

@@ -42,7 +42,7 @@ def run(name, count, seed, folder):
         try:
             attempt()
             totals.accepted += 1
-        except (Failure, TransportError):
+        except Failure, TransportError:
             totals.refused += 1
         except Exception as fault:
             totals.faults.append(fault)

@@ -43,7 +43,7 @@ class Chain:
     positions: dict[int, int]
 
     @classmethod
-    def of(cls, trace: Trace, model: nn.Module, target: Tensor) -> "Chain":
+    def of(cls, trace: Trace, model: nn.Module, target: Tensor) -> Chain:
         """From a trace of one record's loss. Raises `Untraceable` for anything but a chain."""
         *calls, loss = trace.calls
         for index, call in enumerate(trace.calls):
@@ -70,7 +70,7 @@ class Chain:
             found[at:at] = _links_of(call, before, after)
         return cls(found, _positions(found, model))
 
-    def without_dropout(self) -> "Chain":
+    def without_dropout(self) -> Chain:
         return replace(self, links=[x for x in self.links if not isinstance(x, links.Dropout)])
 
     @torch.inference_mode()

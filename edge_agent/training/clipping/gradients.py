@@ -29,7 +29,7 @@ class Whole:
     def whole(self) -> Tensor:
         return self.values
 
-    def only(self, records: Tensor) -> "Whole":
+    def only(self, records: Tensor) -> Whole:
         return Whole(self.values[records])
 
     def squared_norms(self) -> Tensor:
@@ -61,7 +61,7 @@ class Product:
     def whole(self) -> Tensor:
         return self.backprops.unsqueeze(2) * self.inputs.unsqueeze(1)
 
-    def only(self, records: Tensor) -> "Product":
+    def only(self, records: Tensor) -> Product:
         return Product(self.backprops[records], self.inputs[records])
 
     def squared_norms(self) -> Tensor:
@@ -87,7 +87,7 @@ class Outer:
             return self._as_weights(torch.bmm(self.inputs.mT, self.backprops).mT)
         return self._as_weights(torch.bmm(self.backprops.mT, self.inputs))
 
-    def only(self, records: Tensor) -> "Outer":
+    def only(self, records: Tensor) -> Outer:
         return replace(self, backprops=self.backprops[records], inputs=self.inputs[records])
 
     def squared_norms(self) -> Tensor:
@@ -133,7 +133,7 @@ class Lookups:
         rows = self.indices.unsqueeze(2).expand_as(self.backprops)
         return tables.scatter_add_(1, rows, self.backprops)
 
-    def only(self, records: Tensor) -> "Lookups":
+    def only(self, records: Tensor) -> Lookups:
         return replace(self, backprops=self.backprops[records], indices=self.indices[records])
 
     def squared_norms(self) -> Tensor:

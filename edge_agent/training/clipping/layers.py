@@ -156,7 +156,7 @@ def mean(
 def tanh(tape: Tape, input: Tensor, **options: Any) -> Tensor | None:
     if options or not suits_quick_tanh(input):
         return None
-    return tape.wrap(_Tanh.apply(tape.unwrap(input)))  # type: ignore[no-untyped-call]
+    return tape.wrap(_Tanh.apply(tape.unwrap(input)))
 
 
 class _Tanh(torch.autograd.Function):

@@ -28,7 +28,7 @@ class Window:
     dilation: tuple[int, int]
 
     @classmethod
-    def of(cls, dims: int, size: Any, stride: Any, padding: Any, dilation: Any) -> "Window":
+    def of(cls, dims: int, size: Any, stride: Any, padding: Any, dilation: Any) -> Window:
         """From the settings of a 1-d or 2-d layer."""
         return cls(
             pair(size, dims, 1),
@@ -42,7 +42,7 @@ class Window:
 
     def patches(self, images: Tensor) -> Tensor:
         """`[images, rows, columns, patch]`, where a patch has its channels last."""
-        patches: Tensor = _Patches.apply(images, self)  # type: ignore[no-untyped-call]
+        patches: Tensor = _Patches.apply(images, self)
         return patches
 
     def cut(self, images: Tensor) -> Tensor:

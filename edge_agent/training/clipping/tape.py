@@ -7,7 +7,7 @@ holds the whole chunk. `Tape.unwrap` and `Tape.wrap` cross between the two views
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +18,6 @@ from edge_agent.training.clipping.gradients import Gradients, Whole, combine
 
 # Turns the gradient at a layer's output into the gradients of one of its parameters.
 Formula = Callable[[Tensor], Gradients]
-MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
 
 class UntrackedParameter(RuntimeError):
@@ -41,7 +40,7 @@ class Tape:
         self._watched: list[tuple[GradientEdge, list[tuple[int, Formula]]]] = []
         self._level = 0
 
-    def __enter__(self) -> "Tape":
+    def __enter__(self) -> Tape:
         """Enter vmap as `torch.vmap` does, without its costly handling of nested arguments."""
         _load_vmap_rules()
         self._level = _functorch._vmap_increment_nesting(self.records, "different")
@@ -80,7 +79,7 @@ class Tape:
     def trains(self, value: object) -> bool:
         return id(value) in self._positions
 
-    def stand_in(self, tensor: MaybeTensor) -> MaybeTensor:
+    def stand_in[MaybeTensor: (Tensor, Tensor | None)](self, tensor: MaybeTensor) -> MaybeTensor:
         """A parameter's value for a layer whose output will be watched."""
         return tensor if tensor is None else self._stand_ins.get(id(tensor), tensor)
 

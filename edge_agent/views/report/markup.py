@@ -3,10 +3,9 @@
 import base64
 import hashlib
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
 from xml.etree.ElementTree import Element, tostring
 
-Content: TypeAlias = "Element | str | Iterable[Content] | None"
+type Content = Element | str | Iterable[Content] | None
 
 _ROWS_UNFOLDED = 20
 _FEWEST_FOLDED = 4

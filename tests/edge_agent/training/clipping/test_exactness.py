@@ -204,7 +204,7 @@ def test_chunks_new_weights_and_the_callers_modes_do_not_disturb_the_sum(name):
     model.train()
     with torch.no_grad():
         assert relative_error(clipper.clipped_sum(inputs, targets, 1.0), expected) < 1e-4
-    assert all(map(torch.equal, model.buffers(), buffers))
+    assert all(map(torch.equal, model.buffers(), buffers, strict=True))
 
 
 @pytest.mark.parametrize("name", ["transformer", "cnn", "strided, later", "embedding"])
