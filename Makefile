@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench fuzz
+.PHONY: demo test soak lint bench fuzz
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -14,6 +14,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2
+
+soak: $(READY)
+	$(BIN)/pytest --numprocesses 2 -m long --timeout 7200 -rP
 
 FLEET := $(BIN)/python benchmarks/fleet.py
 TUNED := --config configs/fashion.toml
