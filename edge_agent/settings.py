@@ -163,7 +163,6 @@ class Attestation(Section):
     tdx_statuses: Words = ("UpToDate",)
 
     def demands(self) -> Demands:
-
         # With no measurement yet, the other keys are still checked.
         measurements = self.measurements or ("00" * 48,)
         return Demands(

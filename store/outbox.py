@@ -103,3 +103,8 @@ def drop_body(tx: Transaction, row: Row) -> None:
 def is_unmasked(row: Row) -> bool:
     """Such an update has no bundle yet, so there is nothing that could be sent."""
     return row.plain_id is not None and row.sequence is None
+
+
+def last_sequence(tx: Transaction) -> int:
+    """The number of this node's newest update."""
+    return int(tx.fact("last_update", [0])[0])

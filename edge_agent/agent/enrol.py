@@ -118,7 +118,7 @@ def take_grant(
 
 def is_copy(tx: Transaction, grant: Grant) -> bool:
     """A hub that has had more updates from these keys than this home made knows it for a copy."""
-    return bool(tx.fact("halted") or grant.last_sequence > updates.last_sequence(tx))
+    return bool(tx.fact("halted") or grant.last_sequence > outbox.last_sequence(tx))
 
 
 def drop_waiting(home: Home, tx: Transaction, reason: str, **where: Any) -> None:
@@ -154,7 +154,7 @@ def _mend_history(home: Home, tx: Transaction, grant: Grant) -> None:
     if tx.fact("halted") and grant.last_sequence < tx.fact("halted_at", 0):
         raise BadInput("this grant is older than the hub's stop; get a new one with `hub enroll`")
     if is_copy(tx, grant):
-        made = updates.last_sequence(tx)
+        made = outbox.last_sequence(tx)
         tx.update(schema.blocks, {}, retired=True)
         updates.abandon_run(home, tx, "this home was restored or cloned")
         tx.set_fact("halted", None)
@@ -178,5 +178,6 @@ def _forget_models(tx: Transaction) -> None:
     models.forget_all(tx)
     updates.clear_residual(tx)
     of_models = "delta_start", "deploy_held", "fork", "halted_at"
-    for fact in (*of_models, "policy_serial", "demand", "hub_evidence", "invitation"):
+    of_rounds = "invitation", "declined", "offered"
+    for fact in (*of_models, *of_rounds, "policy_serial", "demand", "hub_evidence"):
         tx.set_fact(fact, None)

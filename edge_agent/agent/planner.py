@@ -67,7 +67,7 @@ def _fruitless_rounds(tx: Transaction) -> int:
     """Uploads since one last counted, past the few usually under way. Each has spent a run."""
     if not is_secure(tx):
         return 0
-    last = tx.fact("last_update", [0])[0]
+    last = outbox.last_sequence(tx)
     oldest = last - _ROUNDS_IN_STEP - _MOST_DOUBLINGS
     recent = tx.all(schema.outbox, sequence=tuple(range(oldest + 1, last + 1)))
     since_success = takewhile(lambda row: row.state != outbox.State.COUNTED, reversed(recent))

@@ -67,13 +67,9 @@ def fill(
 
 def in_rounds(tx: Transaction) -> Sequence[Row]:
     """Masked updates that await their outcome. Any older than the last few have lost theirs."""
-    last, states = last_sequence(tx), (State.WAITING, State.DELIVERED)
+    last, states = outbox.last_sequence(tx), (State.WAITING, State.DELIVERED)
     recent = tuple(range(last - _ROUNDS_UNDER_WAY + 1, last + 1))
     return [row for row in tx.all(schema.outbox, sequence=recent, state=states) if row.plain_id]
-
-
-def last_sequence(tx: Transaction) -> int:
-    return int(tx.fact("last_update", [0])[0])
 
 
 def _numbered(tx: Transaction, update: Update) -> Update:
@@ -146,7 +142,7 @@ def hold_back(home: Home, tx: Transaction, block_id: int, reason: str) -> list[i
 
 def give_up_waiting(home: Home, tx: Transaction) -> bool:
     """A restored hub has forgotten the last update, and would wait for ever for another."""
-    last = tx.find(schema.outbox, sequence=last_sequence(tx))
+    last = tx.find(schema.outbox, sequence=outbox.last_sequence(tx))
     if last is None or last.state != State.DELIVERED or last.reason == _UNANSWERED:
         return False
     if abs(home.clock().wall - last.settled_at) < _OUTCOME_PATIENCE:

@@ -54,7 +54,6 @@ def unset(context: typer.Context, key: Key) -> None:
 
 
 def _change(context: typer.Context, key: str, value: str | None) -> None:
-
     with changing(context) as home:
         key = change_setting(home, key, value)
         with home.read() as tx:

@@ -95,7 +95,6 @@ def _print_notes(agents: list[dict[str, Any]]) -> None:
 
 
 def _print_updates(updates: list[dict[str, Any]]) -> None:
-
     if updates:
         print()
         print_table(

@@ -122,7 +122,6 @@ def aggregate(context: typer.Context, as_json: Json = False) -> None:
 
 
 def _pass_up(context: typer.Context, as_json: bool) -> None:
-
     queued = in_worker(context, "Summing", "pass_up")
     with looking(context) as outlook:
         left = relay(outlook)

@@ -20,7 +20,6 @@ from scheduler.units import format_size
 lazy from edge_agent import steering
 lazy from edge_agent.node.home import is_secure
 lazy from edge_agent.secure import progress
-lazy from edge_agent.steering import steer_bundle
 lazy from edge_agent.views import outbox as view
 lazy from edge_agent.views.relay import relay
 lazy from store.outbox import State
@@ -91,26 +90,25 @@ def show(context: typer.Context, bundle: Id, as_json: Json = False) -> None:
 @app.command()
 def hold(context: typer.Context, bundle: Id) -> None:
     """Keep a bundle from leaving, by link or by courier."""
-    _steer(context, bundle, "held")
+    _steer(context, bundle, State.HELD)
     say(f"Bundle {bundle} is held. `edge-agent outbox release {bundle}` lets it go.")
 
 
 @app.command()
 def release(context: typer.Context, bundle: Id) -> None:
     """Let a held bundle go."""
-    _steer(context, bundle, "waiting")
+    _steer(context, bundle, State.WAITING)
     say(f"Bundle {bundle} will go when it can.")
 
 
 @app.command()
 def drop(context: typer.Context, bundle: Id) -> None:
     """Discard a bundle. The privacy budget that an update cost stays spent."""
-    begun = _steer(context, bundle, "dropped")
+    begun = _steer(context, bundle, State.DROPPED)
     say(f"Bundle {bundle} is dropped." + " It had begun to leave, so it may still arrive." * begun)
 
 
-def _steer(context: typer.Context, bundle: int, state: str) -> bool:
-
+def _steer(context: typer.Context, bundle: int, state: State) -> bool:
     with changing(context) as home:
-        row = steer_bundle(home, bundle, State(state))
+        row = steering.steer_bundle(home, bundle, state)
     return bool(row.begun or row.reason)

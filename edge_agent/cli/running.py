@@ -1,9 +1,9 @@
 """Commands that run for a while: the daemon, the demo and the simulator."""
 
+import time
 from pathlib import Path
 from typing import Annotated
 lazy import logging
-lazy import time
 
 import typer
 

@@ -1,4 +1,4 @@
-"""What every command needs. Heavy imports wait inside functions, to keep start-up short."""
+"""What every command needs."""
 
 import json
 import re
@@ -36,7 +36,6 @@ def paths_of(context: typer.Context) -> Paths:
 
 
 def home_of(context: typer.Context) -> Home:
-
     return Home(paths_of(context).folder)
 
 
@@ -59,7 +58,6 @@ def looking(context: typer.Context) -> Iterator[Outlook]:
 
 
 def in_worker(context: typer.Context, doing: str, job: str, **arguments: Any) -> Any:
-
     console = Console(stderr=True)
     with changing(context) as home, console.status(doing) if console.is_terminal else nullcontext():
         return launch.in_worker(home, job, **arguments)

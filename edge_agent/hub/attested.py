@@ -58,7 +58,6 @@ class Attester:
         return (self._image is not None and self._renew(self._image, key)) or is_new
 
     def _renew(self, image: Image, key: bytes) -> bool:
-
         home = self._home
         now, folder = home.clock().wall, image.collateral or home.paths.collateral
         with home.read() as tx:

@@ -3,7 +3,6 @@
 import math
 import os
 import tempfile
-from collections import Counter
 from collections.abc import Sequence
 from statistics import median_low
 from typing import IO
@@ -71,10 +70,7 @@ def _robust(
     parameters: int,
 ) -> tuple[Floats, set[bytes]]:
     """The round's update by a robust rule, and the agents that the rule left out."""
-    agents = list(shares)
-    own: dict[bytes, list[Sound]] = {peer_id: [] for peer_id in agents}
-    for each in sound:
-        own[each.update.peer_id].append(each)
+    agents, own = list(shares), screening.grouped(sound, "peer_id")
     rows = (mean(home, own[peer_id], {peer_id: 1.0}, longest, parameters) for peer_id in agents)
     try:
         with _scratch(home) as file:
@@ -99,9 +95,7 @@ def mean(
     home: Home, sound: Sequence[Sound], shares: dict[bytes, float], longest: float, parameters: int
 ) -> Floats:
     """Clipped and discounted updates, averaged by records within an agent and by shares across."""
-    records: Counter[bytes] = Counter()
-    for each in sound:
-        records[each.update.peer_id] += each.update.records
+    records = rounds.records_by_member(each.update for each in sound)
     total = np.zeros(parameters, np.float32)
     for each in sound:
         peer_id = each.update.peer_id

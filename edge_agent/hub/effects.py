@@ -7,7 +7,6 @@ update's own noise, or of the held-out sample, whichever is the larger.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -57,19 +56,16 @@ def measure(
     """Each update's effect, by its id, at the version that it was trained on."""
     cells = _cells(held_out)
     sketch = _Sketch(parameters, _VALUES_HELD // sum(map(len, cells)), home.random_bytes(16))
-    by_base: defaultdict[int, list[Row]] = defaultdict(list)
-    for each in sound:
-        by_base[each.update.base_version].append(each.update)
     found = {}
     steps = np.empty((len(cells), len(cells[0]), sketch.width), np.float32)
-    for base, updates in by_base.items():
+    for base, trained in screening.grouped(sound, "base_version").items():
         with home.read() as tx:
             weights = versions.load(tx, _nearest_kept(tx, base)).weights()
         for group, fold in np.ndindex(steps.shape[:2]):
             step = held_out.learner.downhill(weights, held_out.stock, cells[group][fold], clip_norm)
             steps[group, fold] = sketch.of(step)
         shared = SharedDirection(steps)
-        for update in updates:
+        for update in (each.update for each in trained):
             found[update.id] = shared.effect(sketch.of(screening.values(home, update, parameters)))
     return found
 

@@ -1,7 +1,6 @@
 """What an agent's updates have been like: how they agree with others', and when that changes."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
@@ -28,9 +27,7 @@ def cosines(home: Home, sound: Sequence[Sound], parameters: int) -> dict[int, fl
     def direction(each: Sound) -> Floats:
         return screening.values(home, each.update, parameters) / np.float32(each.norm or 1)
 
-    by_agent: defaultdict[bytes, list[Sound]] = defaultdict(list)
-    for each in sound:
-        by_agent[each.update.peer_id].append(each)
+    by_agent = screening.grouped(sound, "peer_id")
     if len(by_agent) < 2:
         return {}
     total = sum(map(direction, sound))

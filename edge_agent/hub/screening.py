@@ -1,7 +1,9 @@
 """Buffered updates, read back one at a time. The stale and the malformed leave the buffer here."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +35,13 @@ class Sound:
 def screen(home: Home, updates: Sequence[Row], newest: Row, parameters: int) -> list[Sound]:
     examined = (_examine(home, update, newest, parameters) for update in updates)
     return [each for each in examined if each is not None]
+
+
+def grouped(sound: Sequence[Sound], column: str) -> dict[Any, list[Sound]]:
+    groups = defaultdict(list)
+    for each in sound:
+        groups[getattr(each.update, column)].append(each)
+    return dict(groups)
 
 
 def values(home: Home, update: Row, parameters: int) -> Floats:

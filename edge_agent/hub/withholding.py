@@ -2,7 +2,6 @@
 
 import math
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from edge_agent.hub.candidates import Candidate, Maker
 from edge_agent.hub.holdout import HeldOut
-from edge_agent.hub.screening import Sound
+from edge_agent.hub.screening import Sound, grouped
 from edge_agent.hub.vetting import Standard
 from edge_agent.learning import Scores
 
@@ -67,9 +66,7 @@ def _by_harm(
 ) -> list[bytes]:
     """The agents, first the one that adds most to the loss of the records that got worse."""
     hurt = ~(failed.scores >= held_out.newest.scores) | ~np.isfinite(failed.losses)
-    parts: defaultdict[bytes, list[Sound]] = defaultdict(list)
-    for each in sound:
-        parts[each.update.peer_id].append(each)
+    parts = grouped(sound, "peer_id")
 
     def harm(peer_id: bytes) -> float:
         loss = float(held_out.score(maker.of_part(sound, parts[peer_id])).losses[hurt].sum())

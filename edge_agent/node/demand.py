@@ -72,7 +72,6 @@ def judge(
 
 @lru_cache(maxsize=1)
 def _check(evidence: Evidence, binding: bytes, demands: tuple[Demands, ...], now: float) -> Verdict:
-
     try:
         passed = [attestation.check(evidence.evidence, binding, each, now) for each in demands]
     except BadInput as fault:

@@ -18,7 +18,7 @@ from scheduler.clock import Instant
 from store import schema
 from store.transaction import Row, Transaction
 
-_UPLOAD_PATIENCE, _SHARES_PATIENCE = 3, 10  # times the fleet's rhythm
+_UPLOAD_PATIENCE, _LONGEST_PATIENCE = 3, 10  # times the fleet's rhythm
 _GRACE_SHARE = 1 / 48  # of `aggregation.max_wait`
 
 
@@ -116,19 +116,22 @@ class Cohort:
 
     def moves_at(self, timing: Timing) -> float:
         """When it will be closed to uploads, unmasked or given up, if nothing more arrives."""
+        longest = _LONGEST_PATIENCE * self.rhythm(timing)
         if self.row.phase == Phase.UNMASKING:
             if self.is_spoilt or self.can_unmask or self.row.tried == len(self.seats):
                 return timing.now.wall
-            return timing.wall(self.row.began) + _SHARES_PATIENCE * self.rhythm(timing)
+            return timing.wall(self.row.began) + longest
         if self.is_outdated or len(self.uploads) == len(self.seats):
             return timing.now.wall
         # Whoever was invited may already have spent an update on it.
         invited = (seat.told for seat in self.seats if seat.told and not seat.update_id)
-        return max([self._invites_until(timing), *(timing.wall(at) + due for at, due in invited)])
+        uploads_due = (timing.wall(at) + min(due, longest) for at, due in invited)
+        return max([self._invites_until(timing), *uploads_due])
 
     def invitation(self, member: Row, timing: Timing) -> tuple[float, float] | None:
         """Seconds in which a member may begin an upload, and in which that would have arrived."""
-        if self.is_outdated or timing.now.wall >= self._invites_until(timing):
+        is_closed = self.is_outdated or timing.now.wall >= self._invites_until(timing)
+        if is_closed or timing.is_too_slow(member):
             return None
         least, underway = timing.to_upload(member)
         planned = timing.wall(self.row.began) + timing.max_wait - timing.now.wall

@@ -115,7 +115,7 @@ def _offer(home: Home, tx: Transaction, hub: Row, row: Row) -> None:
     ):
         return
     mail.supersede(home, tx, hub, "offer")
-    records, last = tx.get(schema.runs, id=row.details["run"]).records, updates.last_sequence(tx)
+    records, last = tx.get(schema.runs, id=row.details["run"]).records, outbox.last_sequence(tx)
     runs_left = ledger.most_runs_left(tx, settings.privacy) + 1
     size = terms.largest_upload_bytes(tx.fact("secure"), layout_of(tx).parameters)
     mail.queue(home, tx, hub, Offer(last, records, runs_left, _seconds_to_send(home, tx, size)))

@@ -1,4 +1,4 @@
-"""What each secure round waits for, in words. It imports late, so that `status` starts quickly."""
+"""What each secure round waits for, in words."""
 
 from typing import Any
 
@@ -21,9 +21,7 @@ def summary(home: Home, tx: Transaction) -> list[str] | None:
     if not is_secure(tx):
         return None
     if is_hub(tx):
-        unfinished = (each for each in rounds(home, tx) if each["moves_at"])
-        lines = [f"round {each['number']} {each['state']}" for each in unfinished]
-        return (lines or [idle(home, tx)]) + too_slow(home, tx)
+        return hub_summary(home, tx, rounds(home, tx))
     lines = under_way(tx)
     for row in outbox.pending(tx, kind=("update", "shares")):
         if not outbox.is_unmasked(row):
@@ -31,6 +29,11 @@ def summary(home: Home, tx: Transaction) -> list[str] | None:
         elif row.state == State.WAITING:
             lines.append(f"update {row.id} {why_unmasked(home, tx)}")
     return lines or ["no update is in a round"]
+
+
+def hub_summary(home: Home, tx: Transaction, listed: list[dict[str, Any]]) -> list[str]:
+    lines = [f"round {each['number']} {each['state']}" for each in listed if each["moves_at"]]
+    return (lines or [_idle(home, tx)]) + _too_slow(home, tx)
 
 
 def under_way(tx: Transaction) -> list[str]:
@@ -65,8 +68,7 @@ def why_unmasked(home: Home, tx: Transaction) -> str:
     return "waits to be masked when the hub next invites it to a round"
 
 
-def too_slow(home: Home, tx: Transaction) -> list[str]:
-
+def _too_slow(home: Home, tx: Transaction) -> list[str]:
     slow = filter(rosters.timing(home, tx).is_too_slow, enrolled(tx))
     return [
         f"{tx.get(schema.peers, node_id=member.peer_id).name} is in no round, because it takes "
@@ -115,7 +117,7 @@ def rounds(home: Home, tx: Transaction) -> list[dict[str, Any]]:
     return listed
 
 
-def idle(home: Home, tx: Transaction) -> str:
+def _idle(home: Home, tx: Transaction) -> str:
     """Why no round is open."""
     if rosters.due_rosters(home, tx):
         return "a round is about to open"

@@ -1,9 +1,7 @@
 """A hub's view of its round and its agents."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from edge_agent.errors import BadInput
@@ -11,7 +9,7 @@ from edge_agent.hub import intake, rounds, schedules
 from edge_agent.node.home import is_secure, require_hub
 from edge_agent.node.mail import identity_of
 from edge_agent.secure import progress
-from edge_agent.views.outlook import Outlook, window_fields
+from edge_agent.views.outlook import Outlook, foreseen, window_fields
 from edge_agent.views.relay import relay
 from edge_agent.views.wording import capitalised
 from scheduler.clock import Instant
@@ -25,7 +23,6 @@ MEASURES = ("norm", "variance", "cosine", "effect")
 _REFUSALS_SHOWN = 3
 _UPDATES_SHOWN, _UPDATES_OF_ONE = 5, 15
 _ALERTS_SHOWN = 20
-_FAR_OFF = 2e11  # An agent can announce any time, and dates end with the year 9999.
 
 
 def fleet(outlook: Outlook, name: str | None = None, alerts: int = _ALERTS_SHOWN) -> dict[str, Any]:
@@ -104,11 +101,14 @@ def _plain_round(outlook: Outlook, upward: dict[str, Any] | None) -> dict[str, A
 def _secure_rounds(outlook: Outlook) -> dict[str, Any]:
     """`round` speaks of all that are open, and closes with the oldest."""
     tx, listed = outlook.tx, progress.rounds(outlook.home, outlook.tx)
-    listed = [each | {"moves_at": each["moves_at"] and iso(each["moves_at"])} for each in listed]
+    state = "; ".join(progress.hub_summary(outlook.home, tx, listed))
+    listed = [
+        each | {"moves_at": each["moves_at"] and foreseen(each["moves_at"])} for each in listed
+    ]
     oldest = next((each for each in listed if each["moves_at"]), None)
     current = {
         "updates": len(tx.all(schema.updates, state=intake.BUFFERED)),
-        "state": "; ".join(progress.summary(outlook.home, tx) or ()),
+        "state": state,
         "closes_at": oldest and oldest["moves_at"],
     }
     return {"round": current, "secure_rounds": listed}
@@ -117,9 +117,7 @@ def _secure_rounds(outlook: Outlook) -> dict[str, Any]:
 def _round(outlook: Outlook) -> dict[str, Any]:
     settings = outlook.home.settings(outlook.tx).aggregation
     current = rounds.current(outlook.tx, settings, outlook.orders.anchor)
-    closes_at = (
-        iso(current.closes_at) if current.closes_at < _FAR_OFF and not outlook.is_relay else None
-    )
+    closes_at = foreseen(current.closes_at)
     return {"updates": len(current.updates), "state": current.waits_for, "closes_at": closes_at}
 
 
@@ -134,15 +132,13 @@ def _round_of_relay(upward: dict[str, Any]) -> dict[str, Any]:
 
 def _agent(outlook: Outlook, peer: Row, member: Row) -> dict[str, Any]:
     window = next(schedules.windows_of(member, outlook.now), None)
-    if window and window.end >= _FAR_OFF:
-        window = replace(window, end=math.inf) if window.start < _FAR_OFF else None
     return {
         "name": peer.name,
         "fingerprint": identity_of(peer).fingerprint,
         "revoked": peer.revoked,
         "speaks_for": member.speaks_for,
         "last_contact": peer.last_contact_at and iso(peer.last_contact_at),
-        "next_window": window and window_fields(window),
+        "next_window": window and foreseen(window.start) and window_fields(window),
         "version": member.held_version,
         "epsilon_spent": member.epsilon,
         "runs_left": member.runs_left,

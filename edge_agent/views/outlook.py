@@ -19,6 +19,7 @@ from store.transaction import Transaction
 from transport.contact import USUAL_DATAGRAM_BYTES
 
 _LEAST_DATAGRAM_BYTES = 200
+_FAR_OFF = 2e11  # An agent can announce any time, and dates end with the year 9999.
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ class Outlook:
 
     def _obstacle(self, *, needs_window: bool) -> str | None:
         level, window = self.orders.level, self.next_usable if needs_window else None
+        if self.home.database.fault():
+            return "the database is damaged"
         if not self.policy.readable:
             return "the EMCON orders cannot be read, which means silent"
         if self.orders.clock_shuts_gate:
@@ -106,12 +109,17 @@ class Outlook:
         return None if self.running else "the daemon is not running"
 
 
+def foreseen(wall: float) -> str | None:
+    """A coming time in ISO 8601, or None if it will never come."""
+    return iso(wall) if wall < _FAR_OFF else None
+
+
 def window_fields(window: Window) -> dict[str, Any]:
     radio = window.radio
     return {
         "id": window.source,
         "start": iso(window.start),
-        "end": iso(window.end) if math.isfinite(window.end) else None,
+        "end": foreseen(window.end),
         "rate_bps": int(radio.rate_bps) if radio.rate_bps % 1 == 0 else radio.rate_bps,
         "round_trip": radio.round_trip,
         "datagram_bytes": radio.datagram_bytes,

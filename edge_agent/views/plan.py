@@ -5,7 +5,7 @@ from typing import Any
 
 from edge_agent.agent import planner
 from edge_agent.node import windows
-from edge_agent.views.outlook import Outlook, window_fields
+from edge_agent.views.outlook import Outlook, foreseen, window_fields
 from scheduler.spans import Span, union
 from scheduler.times import iso
 from scheduler.units import DAY
@@ -59,7 +59,7 @@ def plan(outlook: Outlook, days: float) -> dict[str, Any]:
     if not outlook.is_hub:
         planned = planner.plan(outlook.home, outlook.tx, outlook.orders)
         seconds = planner.run_seconds(outlook.tx, outlook.home.settings(outlook.tx).training.steps)
-        start = iso(planned.start) if math.isfinite(planned.start) else None
+        start = foreseen(planned.start)
         fields["training"] = {"state": planned.reason, "start": start, "seconds": seconds}
         run = [(planned.start, planned.start + (seconds or 1.0))] if start else []
     return fields | {"timeline": _drawn(outlook, end, silences, run)}

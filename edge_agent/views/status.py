@@ -1,6 +1,5 @@
 """The one screen: can I transmit, what waits, what is in use, and what needs doing."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ from edge_agent.node.emcon import clock_doubt
 from edge_agent.privacy import ledger
 from edge_agent.secure import progress
 from edge_agent.views import attestation
-from edge_agent.views.outlook import Outlook, window_fields
+from edge_agent.views.outlook import Outlook, foreseen, window_fields
 from edge_agent.views.relay import relay
 from scheduler.passes import Passes
 from scheduler.times import iso
@@ -28,15 +27,14 @@ def status(outlook: Outlook) -> dict[str, Any]:
     pending, held = outbox.pending(tx), models.numbers(tx)
     contacts = [peer.last_contact_at for peer in tx.all(schema.peers, revoked=False)]
     last_contact = max(filter(None, contacts), default=None)
-    obstacle = "the database is damaged" if home.database.fault() else outlook.obstacle
     fields = {
         "name": tx.fact("name"),
         "role": "relay" if outlook.is_relay else tx.fact("role"),
         "now": iso(outlook.now),
         "daemon": outlook.running,
         "port": tx.fact("port"),
-        "can_transmit": obstacle is None,
-        "why_not": obstacle,
+        "can_transmit": outlook.obstacle is None,
+        "why_not": outlook.obstacle,
         "emcon": orders.level.mode,
         "emcon_level": orders.level.name,
         "next_window": outlook.next_window and window_fields(outlook.next_window),
@@ -51,10 +49,9 @@ def status(outlook: Outlook) -> dict[str, Any]:
     }
     if not outlook.is_hub:
         plan = planner.plan(home, tx, orders)
-        next_run = iso(plan.start) if math.isfinite(plan.start) else None
         fields["training"] = {
             "state": plan.reason,
-            "next_run": next_run,
+            "next_run": foreseen(plan.start),
             "paused": bool(tx.fact("paused")),
         }
         fields["budget"] = _budget(outlook)

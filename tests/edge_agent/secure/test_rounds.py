@@ -331,6 +331,29 @@ def test_a_lapsed_invitation_wastes_no_update(tmp_path):
     assert len(bench.cohort().uploads) == 1
 
 
+@pytest.mark.parametrize("seconds", [100 * DAY, 1e15])
+@pytest.mark.parametrize("was_invited", [False, True])
+def test_a_seated_member_that_turns_slow_cannot_hold_its_round_open(tmp_path, seconds, was_invited):
+    bench = Fleet(tmp_path)
+    bench.open()
+    slow_id = bench.agents[0].identity.public.node_id
+    role = role_of(bench.hub)
+    with bench.hub.write() as tx:
+        peer = tx.get(schema.peers, node_id=slow_id)
+        tx.update(schema.seats, {"peer_id": slow_id}, told=None)
+        mail.supersede(bench.hub, tx, peer, "invitation")
+        role.accept(tx, peer, messages.Offer(0, 300, 5, seconds))
+        role.prepare(tx, peer)
+        if was_invited:
+            tx.update(schema.seats, {"peer_id": slow_id}, told=[bench.clock(), seconds])
+    assert not rows(bench.hub, "outbox", peer_id=slow_id, kind="invitation", state=State.WAITING)
+    bench.contact(*bench.agents[1:])
+    assert "truck-0 is in no round" in look(bench.hub, fleet.fleet)["round"]["state"]
+    bench.step(5 * DAY if was_invited else CLOSED)
+    bench.contact(*bench.agents[1:])
+    assert bench.step() == 1
+
+
 def test_a_round_short_of_uploads_ends_visibly_and_the_next_starts(tmp_path):
     bench = Fleet(tmp_path)
     bench.open()
