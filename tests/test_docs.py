@@ -40,6 +40,24 @@ def test_commands_and_options_in_the_docs_exist(page):
         assert {word.split("=")[0] for word in words if word.startswith("--")} <= known, line
 
 
+def leaves(command, path=()):
+    if not hasattr(command, "commands"):
+        yield " ".join(path), command
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from leaves(inner, (*path, name))
+
+
+def test_the_reference_has_every_command_with_exactly_its_options():
+    usages = re.findall(r"`([^`]+)`", (ROOT / "docs/commands.md").read_text())
+    of_radios = {usage for usage in usages if usage.startswith("--")} - {"--help", "--all", "--json"}
+    for name, command in leaves(get_command(app)):
+        own = [usage for usage in usages if f"{usage} ".startswith(f"{name} ")]
+        listed = set(re.findall(r"--[\w-]+", " ".join(own)))
+        listed |= of_radios if "--rate" in listed and name.startswith("window") else set()
+        assert own, name
+        assert listed == {each.opts[0] for each in command.params if each.opts[0][0] == "-"}, name
+
+
 def test_every_setting_is_documented():
     documented = set(
         re.findall(r"^\| `(\w+\.\w+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
