@@ -48,6 +48,7 @@ def run(home: Home, image: Image | None = None) -> None:
         gc.set_threshold(_USUAL_GC_THRESHOLD)
         disk.sweep(home)
         _require_sound_store(home, is_attested=image is not None)
+        home.reload_keys()  # Keys that cannot be read stop it before it changes anything.
         attester = Attester(home, image)
         port = _open_port(home)
         stack.callback(port.close)

@@ -19,6 +19,7 @@ from store.transaction import Recall, Transaction
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 PATIENCE_SECONDS = 60.0
+_NEWER = "was written by a newer edge-agent: upgrade edge-agent here, or restart it if you have"
 _FULL = "the disk is full. Nothing stored is lost; make room"
 
 
@@ -57,10 +58,7 @@ class Database:
         """Never makes a database: an empty ledger would hand out spent budget again."""
         database = cls(path, durable=durable, patience=patience)
         try:
-            revision = database._revision()
-            if revision > REVISION:
-                raise StoreError(f"{path} was written by a newer edge-agent; upgrade this one")
-            if revision < REVISION:
+            if database._revision() < REVISION:
                 database._migrate()
         except BaseException:
             database.close()
@@ -110,14 +108,19 @@ class Database:
         self._connection.close()
 
     def _revision(self) -> str:
-        revision = None
-        with self.read() as tx:
-            if sql.inspect(tx.connection).has_table("alembic_version"):
-                revision = tx.connection.scalar(sql.text("SELECT version_num FROM alembic_version"))
-        if not re.fullmatch(r"\d{4}", str(revision)):
+        with self.read():
+            revision = self._stored_revision()
+        if not revision:
             # Whoever opens it sees this, so it needs no mark; and it may be only half made yet.
             raise damage.explained(self.path, "it does not say which schema it has")
-        return str(revision)
+        return revision
+
+    def _stored_revision(self) -> str:
+        """Empty where there is none."""
+        if not self._driver.execute("PRAGMA table_info(alembic_version)").fetchall():
+            return ""
+        found = self._driver.execute("SELECT max(version_num) FROM alembic_version").fetchall()
+        return revision if re.fullmatch(r"\d{4}", revision := str(found[0][0])) else ""
 
     @contextmanager
     def _shared(self) -> Iterator[Transaction]:
@@ -137,6 +140,9 @@ class Database:
                 # This takes the read lock, and changes when any other connection has committed.
                 version = self._driver.execute("PRAGMA data_version").fetchall()
                 if version != self._data_version:
+                    # A later release's command or worker may migrate it under a running daemon.
+                    if self._stored_revision() > REVISION:
+                        raise StoreError(f"{self.path} {_NEWER}")
                     self._data_version = version
                     self._recall.forget()
                 yield Transaction(self._connection, self._recall)

@@ -13,7 +13,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PublicKey
 
-from transport.errors import TransportError
+from transport.errors import NewerFormatError, TransportError
 from transport.identity import NODE_ID_BYTES, SIGNATURE_BYTES, Identity, Opener, PublicIdentity
 
 FORMAT_VERSION = 1
@@ -76,12 +76,12 @@ def addressing(data: bytes) -> tuple[bytes, bytes]:
     if len(data) < HEADER_BYTES or data[0] == 0:
         raise TransportError("this is not a bundle, or it is cut short")
     if data[0] > FORMAT_VERSION:
-        raise TransportError(
+        raise NewerFormatError(
             f"the bundle has format version {data[0]}, newer than the version {FORMAT_VERSION} "
             "that this program reads: upgrade edge-agent, unless the bundle is damaged"
         )
     if data[1] != _SUITE_ID:
-        raise TransportError(
+        raise NewerFormatError(
             f"the bundle uses cipher suite {data[1]}, which this program does not know: "
             "upgrade edge-agent, unless the bundle is damaged"
         )

@@ -66,7 +66,8 @@ class Post(Protocol):
     """The store, as the link sees it.
 
     Exceptions pass through the link, except that an OSError from `deliver` is only logged. After
-    any failure of `deliver`, the bundle is kept and tried again when its sender next asks.
+    any failure of `deliver`, the bundle is kept and tried again when its sender next asks. A
+    NewerFormatError from it leaves that one bundle unanswered until the next start.
     """
 
     def peer(self, node_id: bytes) -> PublicIdentity | None:

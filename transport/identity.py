@@ -11,7 +11,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
-from transport.errors import TransportError
+from transport.errors import NewerFormatError, TransportError
 
 NODE_ID_BYTES = 8
 SIGNATURE_BYTES = 64
@@ -21,6 +21,7 @@ PUBLIC_BYTES = 1 + 2 * _KEY_BYTES
 _PUBLIC_TAG = b"\x01"
 _SECRET_TAG = b"\x81"
 _ROTATED_TAG = b"\x82"
+_LAST_SECRET_TAG = b"\x8f"  # Those up to here are kept for later releases.
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,6 +100,11 @@ class Identity:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
+        if _ROTATED_TAG < data[:1] <= _LAST_SECRET_TAG:
+            raise NewerFormatError(
+                "this node's secret identity has a newer format than this program reads: "
+                "upgrade edge-agent, unless the file is damaged"
+            )
         if not data.startswith(_ROTATED_TAG):
             return cls(*_split_keys(data, _SECRET_TAG, "secret"))
         content, checksum = data[1:-_KEY_BYTES], data[-_KEY_BYTES:]

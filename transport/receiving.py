@@ -7,6 +7,7 @@ from contextlib import suppress
 from transport.bundle import bundle_id
 from transport.contact import Post
 from transport.erasure import Layout, decode_block
+from transport.errors import NewerFormatError
 from transport.memory import Arriving, Memory
 from transport.session import Session
 from transport.shelf import Shelf
@@ -25,6 +26,7 @@ class Receiver:
         self._shelf = shelf
         self._peer_id = peer_id
         self._delivered: dict[bytes, None] = {}
+        self._too_new: dict[bytes, None] = {}
         self._paused_until = -math.inf
         self.receipts: dict[bytes, None] = {}  # owed, oldest first
         self.behind = False  # a report now would stop the sender from repeating itself
@@ -32,7 +34,8 @@ class Receiver:
     def take(self, session: Session, cargo: Cargo, asks: bool, now: float) -> bool:
         """False if the cargo cannot be stored. The sender then hears nothing, and backs off."""
         self.behind = False
-        if now < self._paused_until:
+        layout = session.slots.get(cargo.slot, cargo.offer)
+        if now < self._paused_until or (layout and layout.bundle_id in self._too_new):
             return False
         # Pausing first, and lifting it on success, covers whatever the store may raise too.
         self._paused_until = now + _PAUSE_SECONDS
@@ -40,6 +43,10 @@ class Receiver:
             stored = self._take(session, cargo, asks)
         except OSError as error:
             log.warning("cannot store a bundle from node %s: %s", self._peer_id.hex(), error)
+            return False
+        except NewerFormatError:
+            _remember(self._too_new, session.slots[cargo.slot].bundle_id)
+            self._paused_until = -math.inf
             return False
         if stored:
             self._paused_until = -math.inf

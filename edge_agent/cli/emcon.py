@@ -12,7 +12,7 @@ from edge_agent.errors import BadInput, Failure
 from edge_agent.faults import as_failure
 from edge_agent.node import emcon
 from edge_agent.node.clocks import system_clock
-from edge_agent.node.orders import OrderBook, Policy
+from edge_agent.node.orders import NEWER_ORDERS, OrderBook, Policy
 from scheduler.emcon import RESTRICTED, Level, Mode, Order, strictest
 from scheduler.spans import union
 from scheduler.times import iso, parse_daily, parse_time
@@ -79,7 +79,7 @@ def set_level(
             if order
             else "The order is over already."
         )
-    if lost:
+    if lost and not policy.is_newer:
         say("The earlier orders were unreadable and are gone. Give again any that still apply.")
     follow_through(context, policy, wanted=chosen if when is None else None)
 
@@ -156,7 +156,9 @@ def follow_through(context: typer.Context, changed: Policy, wanted: Level | None
 def _say_level(current: Policy, wanted: Level | None) -> None:
     orders = current.orders
     level = emcon.describe_in_force(orders)
-    if not current.readable:
+    if current.is_newer:
+        say(f"Nothing will be sent, since {NEWER_ORDERS}.")
+    elif not current.readable:
         say("EMCON is silent, because the orders cannot be read. `emcon set` starts them afresh.")
     elif orders.clock_shuts_gate:
         say("EMCON is silent, because the clock is in doubt. Check it, then run `clock confirm`.")

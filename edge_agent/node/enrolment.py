@@ -4,12 +4,14 @@ import hashlib
 import math
 import os
 import re
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
+from edge_agent.codec import cbor
 from edge_agent.codec.layout import Layout
 from edge_agent.codec.tensors import frozen_digest
 from edge_agent.errors import BadInput
@@ -217,6 +219,11 @@ def _signed(signer: Identity, kind: Any, content: bytes) -> bytes:
 def _read(path: Path, kind: str, largest: int) -> tuple[Lineage, bytes]:
     damaged = BadInput(f"{path} is damaged, or is not a {kind}")
     data = _content(path, largest)
+    if (number := _format_of(data)) > _FORMAT:
+        raise BadInput(
+            f"{path} has format {number}, newer than the format {_FORMAT} that this program "
+            "reads: upgrade edge-agent, unless the file is damaged"
+        )
     try:
         signed = decode(Signed, data)
     except BadInput:
@@ -224,13 +231,22 @@ def _read(path: Path, kind: str, largest: int) -> tuple[Lineage, bytes]:
     if signed.kind != f"edge-agent {kind}":
         raise BadInput(f"{path} is a {signed.kind.split()[1]}, not a {kind}")
     if signed.format != _FORMAT:
-        raise BadInput(f"{path} is damaged, or from a newer edge-agent (format {signed.format})")
+        raise damaged
     try:
         signer = Lineage.from_bytes(signed.signer)
         signer.current.verify(signed.kind.encode(), signed.content, signed.signature)
     except TransportError:
         raise damaged from None
     return signer, signed.content
+
+
+def _format_of(data: bytes) -> int:
+    """Whatever fields a later format has after it."""
+    with suppress(BadInput):
+        match cbor.loads(data):
+            case [str(), int(number), *_]:
+                return number
+    return 0
 
 
 def _content(path: Path, largest: int) -> bytes:

@@ -19,6 +19,7 @@ from store import audit
 from store.database import PATIENCE_SECONDS, Database
 from store.files import write_atomically
 from store.transaction import Transaction
+from transport.errors import NewerFormatError, TransportError
 from transport.identity import Identity
 lazy from edge_agent.node.guest import Guest
 
@@ -72,6 +73,12 @@ class Home:
             raise
 
     def make_keys(self) -> None:
+        """In place of any keys but those that only a later release can read."""
+        try:
+            self.reload_keys()
+        except (FileNotFoundError, TransportError) as fault:
+            if isinstance(fault, NewerFormatError):
+                raise
         self.save_keys(Identity.generate(self.random_bytes))
 
     def save_keys(self, identity: Identity) -> None:

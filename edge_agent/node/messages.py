@@ -12,6 +12,7 @@ from edge_agent.tiers import Tier
 from scheduler.times import EARLIEST
 from scheduler.units import DAY
 from transport.contact import MAX_DATAGRAM_BYTES, MIN_DATAGRAM_BYTES
+from transport.errors import NewerFormatError
 from transport.lineage import LONGEST_LINEAGE_BYTES
 
 SHORT_HASH_BYTES = 8
@@ -35,6 +36,10 @@ _BySeat = Field(max_length=MOST_SEATS)
 _Envelope = Annotated[bytes, Field(max_length=2048)]
 _Reason = Annotated[str, AfterValidator(lambda reason: reason[:LONGEST_REASON])]
 _Seconds = Annotated[float, Field(le=1e11)]  # two of them still add up to a date
+
+
+class NewerMessage(BadInput, NewerFormatError):
+    """Releases add kinds of message, and fields at the end of one."""
 
 
 class Manifest(NamedTuple):
@@ -249,20 +254,26 @@ def encode(body: tuple[Any, ...]) -> bytes:
 
 
 def decode[Body](shape: type[Body], data: bytes, most_items: int = cbor.MOST_ITEMS) -> Body:
+    name = shape.__name__.lower()
     try:
-        body: Body = _adapter(shape).validate_python(cbor.loads(data, most_items))  # type: ignore[arg-type]
+        fields = cbor.loads(data, most_items)
+        body: Body = _adapter(shape).validate_python(fields)  # type: ignore[arg-type]
     except BadInput as fault:
         cause = str(fault)
     except ValidationError as faults:
+        if isinstance(fields, list) and len(fields) > len(shape.__annotations__):
+            raise NewerMessage(
+                f"it has more fields than any {name} known here: upgrade edge-agent"
+            ) from None
         cause = faults.errors(include_input=False)[0]["msg"].removeprefix("Value error, ")
     else:
         return body
-    raise BadInput(f"it is not a well-formed {shape.__name__.lower()} ({cause})")
+    raise BadInput(f"it is not a well-formed {name} ({cause})")
 
 
 def decode_kind(kind: str, data: bytes) -> Message:
     if kind not in KINDS:
-        raise BadInput(f"its kind, {kind!r}, is unknown to this version of edge-agent")
+        raise NewerMessage(f"its kind, {kind!r}, is unknown here: upgrade edge-agent")
     return decode(KINDS[kind], data)
 
 

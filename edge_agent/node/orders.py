@@ -25,8 +25,9 @@ from store.files import sync_folder, write_atomically
 
 _FORMAT = 1
 _JOURNAL_ENTRIES = 100
-# A reboot lengthens a countdown by at most this much, beyond the time switched off.
 _UNGATED = "ungated"
+NEWER_ORDERS = "the EMCON orders are in a newer format, which means silent: upgrade edge-agent"
+# A reboot lengthens a countdown by at most this much, beyond the time switched off.
 COUNTDOWN_SAVED_EVERY = 300.0
 
 
@@ -39,6 +40,7 @@ class Policy:
     journal: tuple[tuple[str, float, str], ...] = ()
     next_id: int = 1
     readable: bool = True
+    is_newer: bool = False  # Unreadable here, but not to be replaced.
 
     def level_named(self, name: str) -> Level:
         known = {level.name.casefold(): level for level in (OPEN, RESTRICTED, SILENT, *self.levels)}
@@ -79,17 +81,20 @@ class OrderBook:
         orders = stored.orders.at(self._clock())
         if orders.standing.mode != Mode.SILENT and not os.access(self._permit, os.F_OK):
             orders = replace(orders, standing=SILENT)
-        return Policy(orders, stored.levels, stored.journal, stored.next_id, stored.readable)
+        return replace(stored, orders=orders)
 
     def change(self, edit: Callable[[Policy], Policy], *, must_save: bool = True) -> Policy:
         """Standing silence need not be saved, since the missing permit is that order."""
         with locked(self._folder):
-            policy = edit(self._noting_time(self.read()))
+            if (policy := self.read()).is_newer and must_save:
+                raise Failure(NEWER_ORDERS)
+            policy = edit(self._noting_time(policy))
             self._permit.unlink(missing_ok=True)
             try:
                 if self._durable:
                     sync_folder(self._folder)
-                self._save(policy)
+                if not policy.is_newer:
+                    self._save(policy)
                 if policy.orders.standing.mode != Mode.SILENT:
                     self._allow()
             except OSError as error:
@@ -131,14 +136,16 @@ class OrderBook:
         try:
             data = _contents(self._file)
             if self._parsed is None or self._parsed[0] != data:
-                self._parsed = data, _parse(json.loads(data))
+                if (fields := json.loads(data))["format"] > _FORMAT:
+                    return Policy(Orders(SILENT, self._clock()), readable=False, is_newer=True)
+                self._parsed = data, _parse(fields)
             return self._parsed[1]
         except OSError, ValueError, KeyError, TypeError:
             return Policy(Orders(SILENT, self._clock()), readable=False)
 
     def _save(self, policy: Policy) -> None:
         fields = asdict(policy) | {"format": _FORMAT}
-        del fields["readable"]
+        del fields["readable"], fields["is_newer"]
         write_atomically(self._file, json.dumps(fields).encode(), durable=self._durable)
 
     def _allow(self) -> None:

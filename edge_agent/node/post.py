@@ -8,7 +8,7 @@ from edge_agent.node import keys, mail
 from edge_agent.node.home import Home
 from edge_agent.node.role import Role
 from store import outbox, schema
-from transport.errors import TransportError
+from transport.errors import NewerFormatError, TransportError
 from transport.identity import PublicIdentity
 from transport.link import Address, Waiting
 
@@ -90,16 +90,22 @@ class StorePost:
             return mail.has_received(tx, peer_id, bundle_id)
 
     def deliver(self, peer_id: bytes, bundle_id: bytes, data: bytes) -> None:
+        too_new = None
         with self._home.write() as tx:
             if (peer := mail.member(tx, peer_id)) is None:
                 raise TransportError("the sender was revoked during the transfer")
             try:
                 mail.take_in(self._home, tx, self._role, peer, data, "link")
             except (BadInput, TransportError) as fault:
-                # The same bytes would fail again, so the sender gets its receipt and moves on.
-                mail.note_arrival(self._home, tx, peer, data, "refused", "link")
                 self._home.log(tx, "refused", f"a bundle from {peer.name}: {fault}")
+                if isinstance(fault, NewerFormatError):
+                    too_new = fault
+                else:
+                    # The same bytes would always fail, so the sender gets its receipt and moves on.
+                    mail.note_arrival(self._home, tx, peer, data, "refused", "link")
         self.changed.add(peer_id)
+        if too_new:
+            raise too_new
 
     def heard(self, peer_id: bytes, address: Address) -> None:
         with self._home.write() as tx:

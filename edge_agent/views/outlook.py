@@ -10,7 +10,7 @@ from edge_agent.node import windows
 from edge_agent.node.emcon import describe_in_force
 from edge_agent.node.home import Home, is_hub, is_relay
 from edge_agent.node.meters import AllowanceMeter, HourMeter
-from edge_agent.node.orders import Policy
+from edge_agent.node.orders import NEWER_ORDERS, Policy
 from scheduler.emcon import Mode, Orders
 from scheduler.times import format_time, iso
 from scheduler.units import DAY, format_duration, format_rate
@@ -84,6 +84,8 @@ class Outlook:
         level, window = self.orders.level, self.next_usable if needs_window else None
         if self.home.database.fault():
             return "the database is damaged"
+        if self.policy.is_newer:
+            return NEWER_ORDERS
         if not self.policy.readable:
             return "the EMCON orders cannot be read, which means silent"
         if self.orders.clock_shuts_gate:

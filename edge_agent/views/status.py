@@ -75,7 +75,9 @@ def _warnings(outlook: Outlook, fields: dict[str, Any]) -> Iterator[str]:
     tx = outlook.tx
     if damage := outlook.home.database.fault():
         yield f"{damage}."
-    if not outlook.policy.readable:
+    if outlook.policy.is_newer:
+        yield "The EMCON orders are in a newer format. Upgrade edge-agent."
+    elif not outlook.policy.readable:
         yield "The EMCON orders are unreadable. Give them again with `emcon set`."
     if doubt := fields["clock"]["doubt"]:
         yield f"The clock is in doubt: {doubt}. Check it, then run `clock confirm`."

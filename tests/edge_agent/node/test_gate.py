@@ -80,7 +80,7 @@ def test_an_order_does_not_return_while_a_packet_is_leaving(node):
     assert not node.can_send()
 
 
-@pytest.mark.parametrize("content", [None, b"", b"{}", b"[1]", b"\xff\x00", b'{"format": 2}'])
+@pytest.mark.parametrize("content", [None, b"", b"{}", b"[1]", b"\xff\x00", b'{"format": 1}'])
 def test_unreadable_orders_mean_silent(node, content):
     path = node.home.paths.emcon / "orders.json"
     path.unlink() if content is None else path.write_bytes(content)
