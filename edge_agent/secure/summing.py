@@ -47,7 +47,7 @@ def _publish(home: Home, held_out: HeldOut | None, cohort: Cohort) -> int | None
     try:
         if expiry := next(filter(None, (screening.expiry(base, newest) for base in bases)), None):
             raise BadInput(f"its cohort's sum holds an update that expired: {expiry}")
-        mean = _mean(home, cohort, parameters)
+        mean = unmasked_mean(home, cohort, parameters)
     except BadInput as fault:
         with home.write() as tx:
             for update in Cohort.of(tx, cohort.row).uploads.values():
@@ -70,7 +70,7 @@ def _publish(home: Home, held_out: HeldOut | None, cohort: Cohort) -> int | None
     return aggregation.publish_round(home, held_out, closing, sound)
 
 
-def _mean(home: Home, cohort: Cohort, parameters: int) -> Floats | None:
+def unmasked_mean(home: Home, cohort: Cohort, parameters: int) -> Floats | None:
     """None while too few of the shares are good."""
     descriptor, uploads = cohort.descriptor, cohort.uploads
     round_, total = Round.of(descriptor), np.zeros(parameters, np.uint16)
