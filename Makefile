@@ -13,7 +13,7 @@ demo: $(READY)
 	$(BIN)/edge-agent demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 soak: $(READY)
 	$(BIN)/pytest --numprocesses 2 -m long --timeout 7200 -rP

@@ -49,7 +49,11 @@ def leaves(command, path=()):
 
 def test_the_reference_has_every_command_with_exactly_its_options():
     usages = re.findall(r"`([^`]+)`", (ROOT / "docs/commands.md").read_text())
-    of_radios = {usage for usage in usages if usage.startswith("--")} - {"--help", "--all", "--json"}
+    of_radios = {each for each in usages if each.startswith("--")} - {
+        "--help",
+        "--all",
+        "--json",
+    }
     for name, command in leaves(get_command(app)):
         own = [usage for usage in usages if f"{usage} ".startswith(f"{name} ")]
         listed = set(re.findall(r"--[\w-]+", " ".join(own)))

@@ -1,7 +1,6 @@
 """Sound updates into one change: clipped, discounted by age, and combined by the fleet's rule."""
 
 import math
-import os
 import tempfile
 from collections.abc import Sequence
 from statistics import median_low
@@ -14,6 +13,7 @@ from edge_agent.codec.uplink import Floats
 from edge_agent.errors import Failure
 from edge_agent.hub import rounds, rules, screening
 from edge_agent.hub.screening import Sound
+from edge_agent.node import memory
 from edge_agent.node.home import Home
 from edge_agent.settings import Aggregation, Settings
 from store import schema
@@ -85,7 +85,7 @@ def _robust(
 
 def _scratch(home: Home) -> IO[bytes]:
     if home.guest:  # Its disk is outside the guest.
-        return os.fdopen(os.memfd_create("contributions"), "w+b")
+        return memory.unnamed_file()
     # In the home, since the system's temporary folder is often in memory. It has no name, so
     # a crash leaves nothing behind.
     return tempfile.TemporaryFile(dir=home.paths.folder)

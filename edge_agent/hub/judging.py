@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 
-from edge_agent.hub import alerts, combining, effects, history, intake, memory, screening
+from edge_agent.hub import alerts, combining, effects, history, intake, screening
 from edge_agent.hub.holdout import HeldOut
 from edge_agent.hub.rounds import Round
 from edge_agent.hub.screening import Sound
-from edge_agent.node import versions
+from edge_agent.node import memory, versions
 from edge_agent.node.home import Home
 from edge_agent.settings import Settings
 from store import models, schema

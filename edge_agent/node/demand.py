@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
 
     evidence: Evidence | None = None
     fault: str | None = None
-    attested: Attested | None = None
+    attested: "Attested | None" = None  # noqa: UP037 - unquoted, it would be imported here
 
     @property
     def key(self) -> bytes:

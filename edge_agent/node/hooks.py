@@ -15,6 +15,7 @@ from scheduler.emcon import Level, Orders
 from store import audit
 from store.errors import StoreError
 from store.files import write_atomically
+lazy from edge_agent.node import memory
 
 TIMEOUT_SECONDS = 60.0
 _RETRY_SECONDS = 30.0
@@ -26,7 +27,7 @@ def run(home: Home, command: str, **variables: object) -> str | None:
         return "an attested hub runs no command from its settings, which its host can write"
     named = {f"EDGE_AGENT_{name.upper()}": str(value) for name, value in variables.items()}
     # Output goes to a file, so that a child left in the background cannot keep us waiting.
-    with os.fdopen(os.memfd_create("output"), "w+b") as output:
+    with memory.unnamed_file() as output:
         process = subprocess.Popen(
             command,
             shell=True,

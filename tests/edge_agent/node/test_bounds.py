@@ -20,6 +20,7 @@ import os, pathlib, sys
 from store.files import replacing
 with replacing(pathlib.Path(sys.argv[1])) as file:
     file.write(bytes(100_000))
+    file.flush()
     os._exit(9)
 """
 
@@ -122,6 +123,7 @@ def test_a_killed_writer_s_file_is_swept_and_a_living_one_s_is_not(bench):
     assert len(list(paths.folder.rglob("*.partial"))) == 4
     with replacing(paths.deployed) as file:
         file.write(bytes(100_000))
+        file.flush()
         disk.sweep(bench.hub)
     assert paths.deployed.stat().st_size == 100_000
     assert list(paths.folder.rglob("*.partial")) == [new]
