@@ -22,13 +22,12 @@ _SHORTEST_CHOSEN_BYTES = 200  # below this, headers take most of the air
 class Contact:
     """A span of time in which this end calls a peer.
 
-    With no `address`, datagrams go to where the peer was last heard. `ends_at` is monotonic and
-    may be infinite. `datagram_bytes` is the largest UDP payload. Setting `one_way_loss` makes this
-    a push that expects no answer and outlasts that share of loss. `byte_allowance` counts both
-    directions, with IP and UDP headers.
+    `ends_at` is monotonic and may be infinite. `datagram_bytes` is the largest UDP payload. Setting
+    `one_way_loss` makes this a push that expects no answer and outlasts that share of loss.
+    `byte_allowance` counts both directions, with IP and UDP headers.
     """
 
-    address: Address | None
+    address: Address
     rate_bps: float
     ends_at: float
     round_trip: float | None = None
@@ -102,7 +101,10 @@ class Post(Protocol):
         """Commit durably. The receipt is sent only after this returns."""
 
     def heard(self, peer_id: bytes, address: Address) -> None:
-        """Fresh, authentic traffic came: once a contact, and again if the address changes."""
+        """Authentic traffic came: once a contact, and again when a new address is proven."""
+
+    def known_address(self, peer_id: bytes) -> Address | None:
+        """The address last given to `heard`, in this run or an earlier one."""
 
     def load_state(self, peer_id: bytes) -> bytes | None: ...
 

@@ -3,6 +3,9 @@
 `Lease` is the answering end's view of a contact, and `Call` the calling end's. Only the caller
 speaks unprompted: it says hello, keeps the lease alive, and calls anew when the peer falls silent,
 because a peer that has restarted refuses the rest of the old call as a replay.
+
+A datagram that was recorded and never arrived looks fresh whenever it is replayed, and from
+anywhere. So a caller's new address is on trial until it reports on something that was sent there.
 """
 
 import math
@@ -19,6 +22,7 @@ _LONGEST_CALL_SECONDS = 1200.0
 _LONGEST_PUSH_CALL_SECONDS = 10.0  # the most that a receiver's restart can cost
 _LONGEST_PROBE_WAIT = 600.0
 _QUICK_PROBES = 24
+_TRIAL_PROBES = 7
 _HELLO_BYTES = 70
 _IDLE_SHARE = 1 / 2000  # of the airtime, for the first renewal; each later one waits longer
 _BRIEF_IDLE_FACTOR = 16
@@ -33,7 +37,7 @@ class Conversation:
 
     one_way_loss: float | None = None
 
-    def __init__(self, path: Path, ends_at: float, address: Address | None) -> None:
+    def __init__(self, path: Path, ends_at: float, address: Address) -> None:
         self.path = path
         self.ends_at = ends_at
         self.address = address
@@ -77,8 +81,8 @@ class Conversation:
             wait = max(timeout / 2, silence / 3)
         return self._asked_at + min(wait, _LONGEST_PROBE_WAIT)
 
-    def hello_at(self) -> float:
-        """When to speak although there is nothing to send."""
+    def hello_at(self, *, cargo_waits: bool = False) -> float:
+        """When to speak although no cargo can go."""
         return math.inf
 
     def prepare(self, now: float) -> Session:
@@ -134,6 +138,15 @@ class Lease(Conversation):
     def __init__(self, opening: Opening, address: Address, now: float, former: Path | None) -> None:
         size = opening.datagram_bytes + IP_UDP_HEADER_BYTES
         super().__init__(Path(opening.rate_bps, size, opening.round_trip, former), now, address)
+        self._trial_from: int | None = 0  # the first datagram sent to an address on trial
+
+    @property
+    def on_trial(self) -> bool:
+        return self._trial_from is not None
+
+    @property
+    def takes_cargo(self) -> bool:
+        return not self.full and not self.on_trial
 
     def suits(self, opening: Opening, now: float) -> bool:
         """Whether a new call continues this contact, so that what was measured still holds."""
@@ -147,8 +160,30 @@ class Lease(Conversation):
         self.allowance = math.inf if opening.byte_allowance is None else opening.byte_allowance
         self.session = Session(opening.call, now, calling=False)
         self.full = self.spent = self.report_due = False
+        self._trial_from = 0 if self.on_trial else None
         self.drop_question()
         return self.session
+
+    def note_source(self, source: Address, report: Report | None) -> None:
+        assert self.session
+        if source != self.address:
+            self.address, self._trial_from = source, self.session.next_number
+            self.drop_question()
+        elif report and self._trial_from is not None and report.seen >= self._trial_from:
+            self.end_trial()
+
+    def end_trial(self) -> None:
+        self._trial_from = None
+
+    def hello_at(self, *, cargo_waits: bool = False) -> float:
+        if self.on_trial and self._question is None:
+            return -math.inf
+        if self.on_trial and cargo_waits and self._probes < _TRIAL_PROBES:
+            return self._asked_at + self.path.timeout * 2.0**self._probes
+        return math.inf
+
+    def wants_answer(self, now: float) -> bool:
+        return self.on_trial
 
 
 class Call(Conversation):
@@ -168,7 +203,10 @@ class Call(Conversation):
         if contact.byte_allowance is not None:
             self.allowance = contact.byte_allowance
         # Answers to earlier calls are still taken in: the peer may not have heard of a newer one.
-        self.sessions: deque[Session] = former.sessions if former else deque(maxlen=_CALLS_KEPT)
+        # Each stays with its own contact, so that it cannot make a later one speak.
+        self.sessions: deque[tuple[Conversation, Session]] = (
+            former.sessions if former else deque(maxlen=_CALLS_KEPT)
+        )
         self.expects_more = False  # the peer is part way through a bundle
         self._contact = contact
         self._memory = memory
@@ -205,7 +243,7 @@ class Call(Conversation):
             self.drop_question()
         return True
 
-    def hello_at(self) -> float:
+    def hello_at(self, *, cargo_waits: bool = False) -> float:
         if self.one_way_loss is not None:
             return math.inf
         if not self._reached or self._question is not None:
@@ -223,7 +261,7 @@ class Call(Conversation):
         if self.session is None or (self.session.next_number and self._worn_out(self.session, now)):
             call = self._memory.name_call(expects_answer=self.one_way_loss is None)
             self.session = Session(call, now, calling=True)
-            self.sessions.appendleft(self.session)
+            self.sessions.appendleft((self, self.session))
             if self._question is not None:
                 self._question = 0
         return self.session

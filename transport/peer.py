@@ -60,7 +60,6 @@ class Peer:
         self._call: Call | None = None
         self._lease: Lease | None = None
         self._live: list[Conversation] = []
-        self._address: Address | None = None
         self._told_address: Address | None = None
         self._retry_at = -math.inf
         self.heard_at = -math.inf
@@ -108,7 +107,7 @@ class Peer:
         if self._lease and self._lease.session:
             known.append((self._lease, self._lease.session))
         if self._call:
-            known += [(self._call, session) for session in self._call.sessions]
+            known += self._call.sessions
         for conversation, session in known:
             if message := self._read(datagram, session.inward):
                 self._take(conversation, session, message, len(datagram), address, now)
@@ -185,7 +184,7 @@ class Peer:
         conversation.note_heard(message, size * max(advance, 0), now)
         if advance > 0:
             self.heard_at = now
-            self._note_address(conversation, address)
+            self._note_source(conversation, address, message.report)
             if message.report:
                 conversation.note_report(session, message.report, size, now)
                 if self.sender.sending:
@@ -200,16 +199,21 @@ class Peer:
         if isinstance(conversation, Call) and advance > 0:
             conversation.expects_more = bool(cargo and receiver.is_arriving(session, cargo.slot))
 
-    def _note_address(self, conversation: Conversation, address: Address) -> None:
-        self._address = address
-        if conversation is self._lease:
-            conversation.address = address
+    def _note_source(
+        self, conversation: Conversation, source: Address, report: wire.Report | None
+    ) -> None:
+        address = conversation.address
+        if isinstance(conversation, Lease):
+            conversation.note_source(source, report)
+            address = (conversation.on_trial and self._post.known_address(self.peer_id)) or source
+            if address == source:
+                conversation.end_trial()
         if address != self._told_address:
             self._post.heard(self.peer_id, address)
             self._told_address = address
 
     def _next_turn(self, now: float) -> Turn | None:
-        speakers = [each for each in self._live if each.address or self._address]
+        speakers = self._live
         push = next((each for each in speakers if each.one_way_loss is not None), None)
         # Being called shows that the peer is there, so a lease comes before a call of our own.
         two_way = next((each for each in speakers if each is self._lease), None) or next(
@@ -222,12 +226,13 @@ class Peer:
                 continue
             owes = speaker.report_due or (speaker is two_way and bool(self._receiver.receipts))
             carried, position = None, None
-            if sending and sending.conversation is speaker and speaker.takes_cargo:
+            cargo_waits = sending is not None and sending.conversation is speaker
+            if sending and cargo_waits and speaker.takes_cargo:
                 position = sending.next_position(now)
                 due = -math.inf if position else speaker.probe_at(sending.layout.symbols)
                 carried = sending if due <= now else None
             else:
-                due = math.inf if speaker.full else speaker.hello_at()
+                due = math.inf if speaker.full else speaker.hello_at(cargo_waits=cargo_waits)
             due = max(-math.inf if owes else due, speaker.path.free_at, self._retry_at)
             if best is None or due < best.due:
                 best = Turn(due, speaker, carried, position)
@@ -275,10 +280,8 @@ class Peer:
         return True
 
     def _emit(self, speaker: Conversation, datagram: bytes, send: Send) -> bool:
-        address = speaker.address or self._address
-        assert address
         self.rate_bps = speaker.path.planned_bps
-        return send(self.peer_id, datagram, address)
+        return send(self.peer_id, datagram, speaker.address)
 
     def _control(self, speaker: Conversation, session: Session, now: float) -> Message:
         message = Message(session.next_number, opening=speaker.opening(now))

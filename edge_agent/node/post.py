@@ -114,6 +114,11 @@ class StorePost:
         if known != list(address):
             self.changed.add(peer_id)
 
+    def known_address(self, peer_id: bytes) -> Address | None:
+        with self._home.read() as tx:
+            address = tx.get(schema.peers, node_id=peer_id).address
+        return (address[0], address[1]) if address else None
+
     def load_state(self, peer_id: bytes) -> bytes | None:
         with self._home.read() as tx:
             state: bytes | None = tx.get(schema.peers, node_id=peer_id).link_state

@@ -34,7 +34,7 @@ def add(tx: Transaction, windows: Sequence[tuple[Rule, Radio]]) -> list[int]:
     """The ids of those that were not there already."""
     for radio in {radio for _, radio in windows}:
         # Refused now, rather than by the daemon when the window opens.
-        Contact(None, radio.rate_bps, 0.0, radio.round_trip, radio.datagram_bytes)
+        Contact(("", 0), radio.rate_bps, 0.0, radio.round_trip, radio.datagram_bytes)
         if radio.hub is not None:
             split_address(radio.hub)
     present = {(row.rule, Radio(*row.radio)) for row in tx.all(schema.windows)}

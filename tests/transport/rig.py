@@ -53,6 +53,7 @@ class Node:
         self.received = set()
         self.state = {}
         self.calls = Counter()
+        self.addresses = {}
         self.addresses_heard = []
         self.sent = []
         self.gate_open = True
@@ -111,6 +112,10 @@ class Node:
 
     def heard(self, peer_id, address):
         self.addresses_heard.append(address)
+        self.addresses[peer_id] = address
+
+    def known_address(self, peer_id):
+        return self.addresses.get(peer_id)
 
     def load_state(self, peer_id):
         return self.state.get(peer_id)

@@ -178,6 +178,92 @@ def test_a_call_that_never_arrived_is_void_once_a_later_one_has(rig):
     assert traces(rig.hub) == before
 
 
+def withheld(rig, node, seconds):
+    """What a node sends in a window while none of it arrives."""
+    before, rig.loses = len(node.sent), lambda sender, datagram: sender is node
+    rig.call(seconds)
+    rig.run(seconds + 10)
+    rig.loses = lambda sender, datagram: False
+    return node.sent[before:]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize(("waiting", "questions"), [(0, 1), (100_000, 8)])
+def test_a_call_that_never_arrived_draws_only_questions(rig, restart, waiting, questions):
+    exchange(rig)
+    first = withheld(rig, rig.agent, 3600)[0]
+    if restart:
+        rig.hub.restart()
+    if waiting:
+        rig.hub.queue(waiting)
+    rig.hub.sent.clear()
+    for _ in range(2):
+        rig.hub.link.receive(first.datagram, ELSEWHERE, rig.now)
+        rig.run(4000)
+    assert len(rig.hub.sent) == questions
+    assert max(sent.size for sent in rig.hub.sent) < 70
+    assert set(rig.hub.addresses_heard) == {rig.agent.address}
+    rig.call()
+    assert rig.drain(15)
+
+
+@pytest.mark.parametrize("after", [0, 100])
+def test_the_end_of_a_call_that_never_arrived_redirects_nothing(rig, after):
+    rig.hub.queue(200_000)
+    rig.call(60)
+    rig.run(5)
+    before, rig.loses = len(rig.agent.sent), lambda node, datagram: node is rig.agent
+    rig.run(2 + after)
+    missed = rig.agent.sent[before:][:2]
+    assert len(missed) == 2
+    for sent in missed:
+        rig.hub.link.receive(sent.datagram, ELSEWHERE, rig.now)
+        rig.run(0.5)
+    rig.loses = lambda node, datagram: False
+    rig.call(100)
+    assert rig.drain(60)
+    assert sum(sent.size for sent in rig.hub.sent if sent.address == ELSEWHERE) < 300
+    assert set(rig.hub.addresses_heard) == {rig.agent.address}
+
+
+def test_answers_that_never_arrived_do_not_make_an_agent_speak_in_a_later_window(rig):
+    rig.hub.queue(100_000)
+    missed = withheld(rig, rig.hub, 3)
+    rig.hub.outbox.clear()
+    rig.call(600)
+    rig.run(10)
+    before = len(rig.agent.sent)
+    for sent in missed:
+        rig.agent.link.receive(sent.datagram, ELSEWHERE, rig.now)
+        rig.run(0.5)
+    assert missed
+    assert len(rig.agent.sent) == before
+
+
+@pytest.mark.parametrize("loss", [0, 0.2])
+def test_an_agent_that_calls_from_a_new_address_each_time_is_served(rig, loss):
+    rig.set_quality(Quality(9600, 1.5, loss))
+    for port in range(30):
+        rig.agent.address = ("agent", port)
+        rig.ends(("up", "down")[port % 2])[0].queue(100)
+        rig.hub.queue(3000)
+        rig.call(300)
+        assert rig.drain(300)
+        assert rig.hub.addresses_heard[-1] == rig.agent.address
+        rig.run(400)
+
+
+def test_an_idle_call_from_a_new_address_costs_one_more_datagram(rig):
+    exchange(rig)
+    rig.agent.address = ("agent", 2)
+    rig.agent.sent.clear()
+    rig.hub.sent.clear()
+    rig.call(60)
+    rig.run(100)
+    assert (len(rig.agent.sent), len(rig.hub.sent)) == (2, 1)
+    assert rig.hub.addresses_heard[-1] == ("agent", 2)
+
+
 def test_the_hub_follows_an_agent_to_a_new_address(rig):
     rig.hub.queue(100_000)
     rig.call()

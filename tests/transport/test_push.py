@@ -4,7 +4,7 @@ import pytest
 
 from tests.transport.rig import Rig
 from transport.emulation import Quality
-from transport.link import Contact, airtime_bytes
+from transport.link import airtime_bytes
 
 
 def push_once(rig, loss):
@@ -106,7 +106,7 @@ def test_a_push_reaches_an_agent_that_fell_silent_during_its_lease(tmp_path):
     rig.run(5)
     rig.agent.gate_open = False
     model = rig.hub.queue(200_000)
-    rig.hub.link.open(rig.agent.id, Contact(None, 64_000, 100.0, one_way_loss=0.1), rig.now)
+    rig.push(0.1, 95)
     rig.run(60)
     assert rig.agent.inbox == [model]
 
