@@ -10,7 +10,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from edge_agent.agent import deployment
+from edge_agent.agent import data, deployment
 from edge_agent.errors import Failure, Refused
 from edge_agent.faults import as_failure
 from edge_agent.hub.attested import Attester, Image
@@ -85,6 +85,8 @@ class Daemon:
             self._home.log(tx, "daemon", f"started, on UDP port {self._port.number}")
             if not is_hub(tx) and not deployment.file_is_intact(self._home, tx):
                 tx.set_fact("published", None)
+        with self._surviving():
+            data.finish_erasing(self._home)
         _notify_systemd("READY=1")
         try:
             while not self._stopping:

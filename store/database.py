@@ -1,5 +1,6 @@
 """Opening the database, and the rules that make a commit survive a power cut."""
 
+import errno
 import re
 import sqlite3
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ lazy from alembic.config import Config
 
 from store import damage
 from store.errors import DamagedError, StoreError
-from store.files import write_atomically
+from store.files import sync_folder, write_atomically
 from store.schema import REVISION, UndecodableError
 from store.transaction import Recall, Transaction
 
@@ -21,6 +22,7 @@ MIGRATIONS = Path(__file__).parent / "migrations"
 PATIENCE_SECONDS = 60.0
 _NEWER = "was written by a newer edge-agent: upgrade edge-agent here, or restart it if you have"
 _FULL = "the disk is full. Nothing stored is lost; make room"
+_UNREAD, _IN_DOUBT = object(), object()
 
 
 class Database:
@@ -32,7 +34,8 @@ class Database:
         self.path = path
         self._durable = durable
         self._patience = patience
-        self._recall, self._data_version = Recall(), [0]
+        self._recall = Recall()
+        self._data_version: object = _UNREAD
         self._joint: Transaction | None = None
         self._spoilt = False
         self._mark = damage.Mark(path)
@@ -48,7 +51,11 @@ class Database:
         write_atomically(path, b"", durable=durable)
         damage.Mark(path).clear()
         database = cls(path, durable=durable)
-        database._migrate()
+        try:
+            database._migrate()
+        except BaseException:
+            database.close()
+            raise
         return database
 
     @classmethod
@@ -86,7 +93,7 @@ class Database:
             finally:
                 self._joint = None
             if self._spoilt:
-                raise StoreError(f"cannot use {self.path}: a part of a joint commit failed")
+                raise self._spoiling()
 
     def fault(self) -> DamagedError | None:
         """Damage that any process has met so far. Asking reads nothing from the database."""
@@ -107,6 +114,15 @@ class Database:
     def close(self) -> None:
         self._connection.close()
 
+    def close_as(self, path: Path) -> None:
+        """Give a new database its name, free of whatever an earlier one of that name left."""
+        self.close()
+        damage.Mark(path).clear()
+        path.with_name(f"{path.name}-journal").unlink(missing_ok=True)
+        self._sync_folder()
+        self.path.replace(path)
+        self._sync_folder()
+
     def _revision(self) -> str:
         with self.read():
             revision = self._stored_revision()
@@ -122,10 +138,16 @@ class Database:
         found = self._driver.execute("SELECT max(version_num) FROM alembic_version").fetchall()
         return revision if re.fullmatch(r"\d{4}", revision := str(found[0][0])) else ""
 
+    def _spoiling(self) -> StoreError:
+        return StoreError(f"cannot use {self.path}: a part of a joint commit failed")
+
     @contextmanager
     def _shared(self) -> Iterator[Transaction]:
         assert self._joint
         try:
+            # After some errors SQLite rolls back, and would then commit each statement alone.
+            if not self._driver.in_transaction:
+                raise self._spoiling()
             with self._explained():
                 yield self._joint
         except BaseException:
@@ -143,12 +165,31 @@ class Database:
                     # A later release's command or worker may migrate it under a running daemon.
                     if self._stored_revision() > REVISION:
                         raise StoreError(f"{self.path} {_NEWER}")
+                    self._complete_last_commit()
                     self._data_version = version
                     self._recall.forget()
                 yield Transaction(self._connection, self._recall)
-        except BaseException:
+        except BaseException as error:
             self._recall.forget()
+            if isinstance(error, StoreError):
+                self._data_version = _IN_DOUBT
             raise
+
+    def _complete_last_commit(self) -> None:
+        """A commit shows once its journal is unlinked, but lasts only once the folder is synced.
+
+        Its writer may have failed or been killed in between, and a receipt must not rest on that.
+        """
+        try:
+            self._sync_folder()
+        except OSError as error:
+            # A disk that has gone read-only may still be looked at.
+            if error.errno != errno.EROFS or self._data_version is not _UNREAD:
+                raise StoreError(f"cannot use {self.path}: {error.strerror}") from error
+
+    def _sync_folder(self) -> None:
+        if self._durable:
+            sync_folder(self.path.parent)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -177,7 +218,6 @@ class Database:
         return self._driver
 
     def _migrate(self) -> None:
-
         config = Config()
         config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         # Not `write`: only a database of today's schema can be checked, and so lose its mark.

@@ -1,5 +1,6 @@
 """Files that are whole or absent, whenever the power fails."""
 
+import errno
 import fcntl
 import os
 import tempfile
@@ -32,12 +33,12 @@ def replacing(path: Path, *, mode: int = PRIVATE, durable: bool = True) -> Itera
             if durable:
                 os.fsync(descriptor)
             Path(partial).replace(path)
-    except OSError as error:
-        if error.errno and not error.filename:  # A failed write does not say where.
-            error.filename = str(path)
+    except BaseException as error:
+        with suppress(OSError):
+            Path(partial).unlink()
+        if isinstance(error, OSError) and error.errno and not error.filename:
+            error.filename = str(path)  # A failed write does not say where.
         raise
-    finally:
-        Path(partial).unlink(missing_ok=True)
     if durable:
         sync_folder(path.parent)
 
@@ -58,10 +59,23 @@ def erase_abandoned(folder: Path) -> None:
                 path.unlink()
 
 
+def make_folder(folder: Path, *, mode: int = 0o777, durable: bool = True) -> None:
+    """With its parents. All are synced, since a try that failed may have made any of them."""
+    folder.mkdir(mode, parents=True, exist_ok=True)
+    folder = folder.resolve()
+    while durable and not folder.is_mount():
+        folder = folder.parent
+        if os.access(folder, os.R_OK | os.W_OK):
+            sync_folder(folder)
+
+
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some shared folders have no way to be synced.
+            raise OSError(error.errno, error.strerror, str(folder)) from None
     finally:
         os.close(descriptor)
 

@@ -94,6 +94,7 @@ class Partial:
             _sync(self.path)
             if self._synced == 0:
                 _sync(self.path.parent)
+                _sync(self.path.parent.parent)  # The peer's folder may be as new as the file.
         self._synced = self._end
 
     def _missing(self, block: int) -> int:

@@ -1,11 +1,12 @@
 """Adding and removing blocks: the ledger's verdict, and the files that go with it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from edge_agent.agent import updates
 from edge_agent.errors import BadInput
-from edge_agent.node.home import Home, require_agent
+from edge_agent.node.home import Home, is_hub, require_agent
 from edge_agent.node.locks import locked
 from edge_agent.privacy import admission
 from edge_agent.tiers import Tier
@@ -37,12 +38,23 @@ def remove(home: Home, block_id: int) -> int:
         with home.write() as tx:
             require_agent(tx)
             block = tx.find(schema.blocks, id=block_id)
-            if block is None or block.file is None:
-                raise BadInput(f"there is no block {block_id}; `edge-agent data list` shows them")
-            tx.update(schema.blocks, {"id": block_id}, file=None, vacated=[])
-            home.log(tx, "data", f"removed block {block_id}, {block.records:,} records")
-        _erase_unclaimed_files(home)
+            if block and block.file:
+                tx.update(schema.blocks, {"id": block_id}, file=None, vacated=[])
+                home.log(tx, "data", f"removed block {block_id}, {block.records:,} records")
+        # Even where the ledger has them removed, since a cut may have come before their erasure.
+        erased = _erase_unclaimed_files(home)
+    if block is None or not (block.file or erased):
+        raise BadInput(f"there is no block {block_id}; `edge-agent data list` shows them")
     return int(block.records)
+
+
+def finish_erasing(home: Home) -> None:
+    """After a cut. A command that holds the lock does this itself."""
+    with home.read() as tx:
+        if is_hub(tx):
+            return
+    with suppress(BlockingIOError), locked(home.paths.records, wait=False):
+        _erase_unclaimed_files(home)
 
 
 def _try_adding(
@@ -100,14 +112,19 @@ def _try_adding(
     }
 
 
-def _erase_unclaimed_files(home: Home) -> None:
-    """Removed and emptied blocks, their features, and whatever a crash left half added."""
+def _erase_unclaimed_files(home: Home) -> bool:
+    """Removed and emptied blocks, their features, and whatever a crash left half added.
+
+    Returns whether there were any.
+    """
     with home.write() as tx:
         tx.update(schema.blocks, {"records": 0}, file=None, vacated=[])
         claimed = {block.file for block in tx.all(schema.blocks)}
-    for path in home.paths.records.iterdir():
+    present = set(home.paths.records.iterdir())
+    for path in present:
         if path.name not in claimed and path.suffix != features.SUFFIX:
             path.unlink(missing_ok=True)
     features.erase_orphans(home.paths.records)
     if home.durable:
         sync_folder(home.paths.records)
+    return present != set(home.paths.records.iterdir())

@@ -51,12 +51,13 @@ def roll_back(home: Home) -> int:
         require_agent(tx)
         require_fleet(tx)
         held = models.numbers(tx)
-        if held.get(Slot.LAST_GOOD, held[Slot.DEPLOYED]) == held[Slot.DEPLOYED]:
+        if held.get(Slot.LAST_GOOD, held[Slot.DEPLOYED]) != held[Slot.DEPLOYED]:
+            versions.load(tx, models.held_in(tx, Slot.LAST_GOOD))
+            deploy(home, tx, held[Slot.LAST_GOOD], outgoing_is_good=False)
+            tx.set_fact("deploy_held", True)
+            home.log(tx, "deploy", "rolled back; new models wait for `edge-agent model deploy`")
+        elif not (tx.fact("deploy_held") and is_unpublished(tx)):  # or else one was cut short
             raise Refused(f"there is no good model before version {held[Slot.DEPLOYED]} to go to")
-        versions.load(tx, models.held_in(tx, Slot.LAST_GOOD))
-        deploy(home, tx, held[Slot.LAST_GOOD], outgoing_is_good=False)
-        tx.set_fact("deploy_held", True)
-        home.log(tx, "deploy", "rolled back; new models wait for `edge-agent model deploy`")
     publish(home)
     return held[Slot.LAST_GOOD]
 

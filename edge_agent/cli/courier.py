@@ -46,7 +46,8 @@ def import_bundles(context: typer.Context, media: Media) -> None:
         say("Nothing here is new." if tally.seen_before else empty)
     for fault in tally.faults:
         say(fault, "skipped ", sys.stderr)
-    if tally.kinds.keys() & {"update", "model", "report", "offer", "shares"}:
+    # An import that was cut short may have taken them in, and not have acted on them.
+    if tally.seen_before or tally.kinds.keys() & {"update", "model", "report", "offer", "shares"}:
         say(in_worker(context, "Acting on it", "after_courier"))
     if tally.faults:
         say(

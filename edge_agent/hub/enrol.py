@@ -2,7 +2,7 @@
 
 import ipaddress
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,8 @@ from edge_agent.hub.publishing import Optimiser, publish
 from edge_agent.node import enrolment, keys, mail, versions
 from edge_agent.node.home import Home, is_secure, require_hub
 from edge_agent.settings import resolve
-from store import models, outbox, schema
-from store.files import SHARED, write_atomically
+from store import models, outbox, records, schema
+from store.files import SHARED, make_folder, write_atomically
 from store.transaction import Row, Transaction
 from transport.errors import TransportError
 from transport.identity import PUBLIC_BYTES, Identity
@@ -34,7 +34,9 @@ def found(
     model: tuple[Layout, Floats, bytes],
     facts: Mapping[str, Any],
     authority_file: Path | None = None,
+    holdout: Iterable[bytes] | None = None,
 ) -> None:
+    """`holdout` is the records for the file that the fact of that name gives."""
     layout, weights, frozen = model
     # An installer may have left settings here, such as the command that works the firewall.
     earlier = home.own_settings()
@@ -62,6 +64,9 @@ def found(
             authority = Identity.generate(home.random_bytes)
             write_atomically(authority_file or home.paths.authority, authority.to_bytes())
         home.save_settings(own_settings)
+        if holdout is not None:
+            path = home.paths.records / facts["holdout"]["file"]
+            records.write_records(path, holdout, durable=home.durable)
         pinned = {"authority": authority.public.to_bytes(), "secure": settings.aggregation.secrecy}
         for key, value in {**facts, **pinned}.items():
             tx.set_fact(key, value)
@@ -105,7 +110,7 @@ def enrol(
                 hub_id = home.identity.public.node_id
                 voucher = enrolment.make_voucher(authority, hub_id, name, lineage.first)
                 tx.update(schema.members, {"peer_id": agent.node_id}, voucher=voucher)
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder, durable=home.durable)
         grant = _grant(home, tx)
     granted = []
     for name, agent, relay in admitted:

@@ -10,7 +10,7 @@ from edge_agent.node.home import Home
 from edge_agent.node.mail import Desk
 from edge_agent.node.messages import Receipt
 from store import schema
-from store.files import SHARED, write_atomically
+from store.files import SHARED, make_folder, write_atomically
 from transport import bundle, courier
 from transport.channel import herald, read_herald
 from transport.errors import TransportError
@@ -35,7 +35,7 @@ def export(home: Home, desk: Desk, media: Path) -> Tally:
 
     def write(recipient_id: bytes, name: str, kind: str, data: bytes) -> None:
         path = courier.place(media, own_id, recipient_id, name)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent, durable=home.durable)
         write_atomically(path, data, mode=SHARED, durable=home.durable)
         written.add(path)
         tally.kinds[kind] += 1

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,14 @@ import tomli_w
 
 from edge_agent.errors import BadInput, Failure, Refused
 from edge_agent.node.clocks import Clock, system_clock
+from edge_agent.node.locks import locked
 from edge_agent.node.orders import OrderBook
 from edge_agent.node.paths import Paths
 from edge_agent.readers.settings import read_toml
 from edge_agent.settings import Settings, normalised, resolve
 from store import audit
 from store.database import PATIENCE_SECONDS, Database
-from store.files import write_atomically
+from store.files import make_folder, sync_folder, write_atomically
 from store.transaction import Transaction
 from transport.errors import NewerFormatError, TransportError
 from transport.identity import Identity
@@ -45,32 +46,43 @@ class Home:
 
     @property
     def exists(self) -> bool:
-        return self.paths.identity.exists() or self.paths.database.exists()
+        return self.paths.holds_node
 
     @contextmanager
     def founding(self, role: str, name: str) -> Iterator[Transaction]:
-        """Make the folder, keys and store of a new node, and fill it in one transaction."""
-        if self.exists:
-            raise BadInput(f"{self.paths.folder} already holds a node; choose another --home")
-        self.paths.folder.mkdir(mode=0o711, parents=True, exist_ok=True)
+        """Make the folder, keys and store of a new node. It is one once its store has its name."""
+        make_folder(self.paths.folder, mode=0o711, durable=self.durable)
         for folder in self.paths.subfolders:
             # Other programs read the deployed model, and nothing else.
             folder.mkdir(0o755 if folder == self.paths.deployed.parent else 0o700, exist_ok=True)
-        try:
-            self.orders.start()
-            self.make_keys()
-            self.database = Database.create(self.paths.database, durable=self.durable)
-            with self.write() as tx:
-                tx.set_fact("role", role)
-                tx.set_fact("name", name)
-                self.log(tx, "node", f"made {role} {name}, {self.identity.public.fingerprint}")
-                yield tx
-        except BaseException:
-            # There is no ledger yet to protect, and half a node would refuse a second try.
-            self.close()
-            self.paths.database.unlink(missing_ok=True)
+        with locked(self.paths.work):
+            if self.exists:
+                raise BadInput(f"{self.paths.folder} already holds a node; choose another --home")
+            self._discard_draft()
+            try:
+                self.database = Database.create(self.paths.draft, durable=self.durable)
+                self.orders.start()
+                self.make_keys()
+                with self.write() as tx:
+                    tx.set_fact("role", role)
+                    tx.set_fact("name", name)
+                    self.log(tx, "node", f"made {role} {name}, {self.identity.public.fingerprint}")
+                    yield tx
+                self.database.close_as(self.paths.database)
+            finally:
+                self.close()
+                with suppress(OSError):
+                    self._discard_draft()
+
+    def _discard_draft(self) -> None:
+        if self.paths.draft.exists():
             self.paths.identity.unlink(missing_ok=True)
-            raise
+            self._sync_folder()
+            self.paths.draft.unlink()
+
+    def _sync_folder(self) -> None:
+        if self.durable:
+            sync_folder(self.paths.folder)
 
     def make_keys(self) -> None:
         """In place of any keys but those that only a later release can read."""
@@ -88,6 +100,7 @@ class Home:
     def reload_keys(self) -> None:
         """Another process may have changed them."""
         if (stored := self.paths.identity.read_bytes()) != self.identity.to_bytes():
+            self._sync_folder()  # Its writer may not have, and a peer cannot follow keys back.
             self.identity = Identity.from_bytes(stored)
 
     @cached_property

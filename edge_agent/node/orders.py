@@ -89,20 +89,14 @@ class OrderBook:
             if (policy := self.read()).is_newer and must_save:
                 raise Failure(NEWER_ORDERS)
             policy = edit(self._noting_time(policy))
-            self._permit.unlink(missing_ok=True)
             try:
-                if self._durable:
-                    sync_folder(self._folder)
+                self._forbid()
                 if not policy.is_newer:
                     self._save(policy)
                 if policy.orders.standing.mode != Mode.SILENT:
                     self._allow()
             except OSError as error:
-                if must_save:
-                    raise Failure(
-                        f"the order could not be saved ({error.strerror}), so this node is now "
-                        "silent until an order can be"
-                    ) from None
+                self._fall_silent(error, must_save)
         policy = self.read()
         if policy.orders.restrict:
             with suppress(FileNotFoundError), locked(self._folder / _UNGATED):
@@ -147,6 +141,23 @@ class OrderBook:
         fields = asdict(policy) | {"format": _FORMAT}
         del fields["readable"], fields["is_newer"]
         write_atomically(self._file, json.dumps(fields).encode(), durable=self._durable)
+
+    def _fall_silent(self, error: OSError, must_save: bool) -> None:
+        """A change may fail with the old permit still there, or with the new one in place."""
+        unsaved = f"the order could not be saved ({error.strerror})"
+        try:
+            self._forbid()
+        except OSError:
+            raise Failure(
+                f"{unsaved}, and nor could silence; stop the daemon, and check the disk"
+            ) from None
+        if must_save:
+            raise Failure(f"{unsaved}, so this node is now silent until an order can be") from None
+
+    def _forbid(self) -> None:
+        self._permit.unlink(missing_ok=True)
+        if self._durable:
+            sync_folder(self._folder)
 
     def _allow(self) -> None:
         write_atomically(self._permit, b"", durable=self._durable)

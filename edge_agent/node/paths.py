@@ -12,6 +12,7 @@ class Paths:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.database = folder / "node.db"
+        self.draft = folder / "node.db.new"
         self.identity = folder / "identity.key"
         self.authority = folder / "authority.key"
         self.settings = folder / "settings.toml"
@@ -35,8 +36,13 @@ class Paths:
             self.hooks,
         ]
 
+    @property
+    def holds_node(self) -> bool:
+        """Keys beside a draft are from a founding that was cut short. Alone, they lost a ledger."""
+        return self.database.exists() or (self.identity.exists() and not self.draft.exists())
+
     def require_node(self) -> None:
-        if not (self.identity.exists() or self.database.exists()):
+        if not self.holds_node:
             raise BadInput(
                 f"{self.folder} holds no node; run `edge-agent init` or `edge-agent hub init`, "
                 "or name another folder with --home"

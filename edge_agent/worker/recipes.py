@@ -22,7 +22,7 @@ from edge_agent.training.datasets import Dataset, read_dataset
 from edge_agent.training.learner import RecipeLearner
 from edge_agent.training.recipe import Recipe
 from edge_agent.worker import due
-from store import models, records, schema
+from store import models, schema
 
 SAMPLED_FOR_ADVICE = 32
 _HOLDOUT_FILE = "holdout.records"
@@ -59,14 +59,11 @@ def found(
     if dataset:
         learner.clipper_for(learner.admit(dataset))
         facts["columns"] = dataset.columns or recipe.columns
-    hub_enrol.found(home, settings, (layout, values, frozen), facts, authority)
-    if dataset:
-        everything = dataset.encoded(range(len(dataset)))
-        records.write_records(home.paths.records / _HOLDOUT_FILE, everything, durable=home.durable)
-        with home.write() as tx:
-            form = dataset.form.to_stored()
-            tx.set_fact("holdout", {"file": _HOLDOUT_FILE, "form": form, "records": len(dataset)})
-        due.score_on_holdout(home, lambda: learner)
+        form = dataset.form.to_stored()
+        facts["holdout"] = {"file": _HOLDOUT_FILE, "form": form, "records": len(dataset)}
+    encoded = dataset.encoded(range(len(dataset))) if dataset else None
+    hub_enrol.found(home, settings, (layout, values, frozen), facts, authority, encoded)
+    due.score_on_holdout(home, lambda: learner)
     held_out = HeldOut.of(home, lambda: learner)
     with home.read() as tx:
         secure = is_secure(tx)
