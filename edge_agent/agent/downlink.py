@@ -11,7 +11,7 @@ from store.transaction import Row, Transaction
 from transport.errors import TransportError
 from transport.lineage import Lineage
 
-# Besides those in checkpoints: the hub may start its next delta from any that it has a receipt for.
+# The hub may start its next delta from any that it has a receipt for.
 _RECENT_KEPT = 3
 
 
@@ -38,8 +38,7 @@ def take_model(home: Home, tx: Transaction, hub: Row, model: Model) -> None:
     if model.start is not None:
         # Until a receipt gets through, every later delta starts from here too.
         tx.set_fact("delta_start", model.start)
-    recent = [version.number for version in tx.latest(schema.versions, _RECENT_KEPT)]
-    models.prune(tx, "weights_id", [*recent, *fleet.held_versions(tx), tx.fact("delta_start")])
+    models.prune(tx, "weights_id", _delta_starts(tx))
     home.log(tx, "model", f"received version {model.number}")
 
 
@@ -53,6 +52,16 @@ def report(home: Home, tx: Transaction, hub: Row) -> None:
     """The hub is wrong about what this agent holds. Told, it sends something that fits."""
     mail.supersede(home, tx, hub, "report")
     mail.queue(home, tx, hub, Report(versions.manifest_of(models.newest(tx))))
+
+
+def _delta_starts(tx: Transaction) -> set[int]:
+    """The versions that a delta may start from.
+
+    Never one that is kept only as the deployed or last good model: the records here chose those,
+    and a hub could find out which they are by seeing which deltas are taken.
+    """
+    recent = [version.number for version in tx.latest(schema.versions, _RECENT_KEPT)]
+    return {*recent, *fleet.held_versions(tx), tx.fact("delta_start")}
 
 
 def _is_again(tx: Transaction, hub: Row, known: Row, model: Model) -> bool:
@@ -72,6 +81,8 @@ def _build(tx: Transaction, hub: Row, model: Model) -> tuple[Manifest, Point, Li
     try:
         if model.start is None:
             point = Point.from_snapshot(versions.layout_of(tx), model.payload)
+        elif model.start not in _delta_starts(tx):
+            return None
         elif (start := tx.find(schema.versions, number=model.start)) and start.weights_id:
             point = versions.load(tx, start).moved_by(model.payload)
         else:
