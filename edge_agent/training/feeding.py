@@ -37,25 +37,36 @@ class Feeder:
     stored_as: tuple[tuple[int, ...], str] = (), "<f4"
 
     @classmethod
-    def fit(
-        cls, recipe: Recipe, model: nn.Module, form: Form, inputs: Any, targets: NDArray[Any]
-    ) -> Feeder:
-        """`inputs` and `targets` hold one record."""
+    def fit(cls, recipe: Recipe, model: nn.Module, form: Form, first: NDArray[Any]) -> Feeder:
+        """Only the shape of the `first` record counts, or it would decide how all are fed."""
         weight = next(each for each in model.parameters() if each.is_floating_point())
-        channels = (len(inputs[0]), 4 - len(inputs[0])) if form.encoding == "image" else (0,)
+        channels = (3, 1) if form.encoding == "image" else (0,)
         faults = []
         for count, whole_inputs, whole_targets in product(channels, (False, True), (False, True)):
-            if whole_targets and targets.dtype.kind != "i":
+            if whole_targets and np.dtype(form.target_dtype).kind != "i":
                 continue
             feeder = cls(
                 recipe, form, weight.device, weight.dtype, whole_inputs, whole_targets, count
             )
             try:
-                with evaluating(model), torch.enable_grad():
-                    return feeder._tried(model, inputs, targets)
+                feeder = feeder.shaped_for(first)
+                feeder._try(model, *feeder.synthetic(SYNTHETIC_RECORDS))
+                return feeder
             except BadInput as fault:
-                faults.append((whole_inputs, not whole_targets, fault))
-        raise min(faults, key=lambda each: each[:2])[2]
+                is_converted = bool(count) and count != len(first)
+                faults.append((whole_inputs, not whole_targets, is_converted, fault))
+        raise min(faults, key=lambda each: each[:-1])[-1]
+
+    def shaped_for(self, first: NDArray[Any]) -> Feeder:
+        shape = tuple(self._prepared_or_blamed(first).shape)
+        return replace(self, shape=shape, stored_as=(first.shape, first.dtype.str))
+
+    def try_record(self, model: nn.Module, inputs: Any, targets: NDArray[Any]) -> None:
+        """Raises BadInput unless the model can take this real record, so it is not for training."""
+        record = self._prepared_or_blamed(inputs[0])
+        if self.whole_inputs and record.is_floating_point() and bool((record % 1).any()):
+            raise BadInput("the model takes whole numbers, and the records are not")
+        self._try(model, self._cast(record[None]), self.targets(targets))
 
     def batch(self, inputs: Any, targets: NDArray[Any]) -> Batch:
         prepared, kept = self.inputs(inputs)
@@ -142,31 +153,27 @@ class Feeder:
     def _cast(self, inputs: Tensor) -> Tensor:
         return inputs.to(self.device, torch.int64 if self.whole_inputs else self.float_type)
 
-    def _tried(self, model: nn.Module, inputs: Any, targets: NDArray[Any]) -> Feeder:
+    def _prepared_or_blamed(self, values: NDArray[Any]) -> Tensor:
         with self.recipe.blamed("failed in prepare()"):
-            record = self.prepared(np.array(inputs[0]))
-        if self.whole_inputs and record.is_floating_point() and bool((record % 1).any()):
-            raise BadInput("the model takes whole numbers, and the records are not")
-        with self.recipe.blamed(
-            f"cannot take a record of shape {list(record.shape)}, which prepare() could change"
-        ):
-            output = model(self._cast(record[None]))
-        self._check_classes(output)
-        target = self.targets(targets)
-        if self.recipe.own_loss is None:
-            if target.is_floating_point() and target.shape != output.shape:
-                raise BadInput("the labels are not whole numbers; for regression, define loss()")
-            target = torch.zeros_like(
-                target
-            )  # Their range is checked apart, for a clearer message.
-        with self.recipe.blamed("cannot compute the loss of these labels"):
-            losses = self.recipe.loss(output, target)
-            torch.autograd.grad(
-                losses.sum(), [p for p in model.parameters() if p.requires_grad], allow_unused=True
-            )
-        return replace(
-            self, shape=tuple(record.shape), stored_as=(inputs[0].shape, inputs[0].dtype.str)
-        )
+            return self.prepared(np.array(values))
+
+    def _try(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> None:
+        record = f"a record of shape {list(inputs.shape[1:])}"
+        trained = [each for each in model.parameters() if each.requires_grad]
+        with evaluating(model), torch.enable_grad():
+            with self.recipe.blamed(f"cannot take {record}, which prepare() could change"):
+                output = model(inputs)
+            self._check_classes(output)
+            if self.recipe.own_loss is None:
+                if targets.is_floating_point() and targets.shape != output.shape:
+                    raise BadInput(
+                        "the labels are not whole numbers; for regression, define loss()"
+                    )
+                # Their range is checked apart, for a clearer message.
+                targets = torch.zeros_like(targets)
+            with self.recipe.blamed("cannot compute the loss of these labels"):
+                losses = self.recipe.loss(output, targets)
+                torch.autograd.grad(losses.sum(), trained, allow_unused=True)
 
     def _check_classes(self, output: Any) -> None:
         classes = self.recipe.classes

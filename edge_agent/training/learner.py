@@ -122,7 +122,8 @@ class RecipeLearner:
     def admit(self, dataset: Dataset) -> Feeder:
         """Raises BadInput, naming the record, unless the model can take every one."""
         first = dataset.inputs([0])
-        feeder = Feeder.fit(self.recipe, self.model, dataset.form, first, dataset.targets[:1])
+        feeder = Feeder.fit(self.recipe, self.model, dataset.form, first[0])
+        feeder.try_record(self.model, first, dataset.targets[:1])
         if self.recipe.own_loss is None and feeder.whole_targets:
             outputs = self._outputs(feeder).shape[1]
             if not 0 <= dataset.targets.min() <= dataset.targets.max() < outputs:
@@ -158,10 +159,12 @@ class RecipeLearner:
     def fit(self, stock: Stock) -> Feeder:
         """Raises BadInput unless the model can take the block's records."""
         form = Form.from_stored(stock.form)
+        if form in self._feeders and form.encoding == "array":  # Other forms state no shape.
+            return self._feeders[form]
+        (first,), _ = form.read(stock.path, [0])
         if form not in self._feeders:
-            first = form.read(stock.path, [0])
-            self._feeders[form] = Feeder.fit(self.recipe, self.model, form, *first)
-        return self._feeders[form]
+            self._feeders[form] = Feeder.fit(self.recipe, self.model, form, first)
+        return self._feeders[form].shaped_for(first)
 
     def class_count(self, stock: Stock) -> int:
         """A lone output is the second of two classes."""

@@ -1,8 +1,13 @@
 """The jobs that load a recipe: founding a fleet, joining one, and reading data for it."""
 
+import hashlib
+import random
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import torch
 
 from edge_agent.agent import data
 from edge_agent.agent import enrol as agent_enrol
@@ -14,7 +19,7 @@ from edge_agent.hub.holdout import HeldOut
 from edge_agent.learning import Stock
 from edge_agent.node import enrolment, versions
 from edge_agent.node.home import Home, is_hub, is_secure, require_agent, require_fleet
-from edge_agent.privacy.randomness import Randomness
+from edge_agent.privacy.randomness import KEY_BYTES, Randomness
 from edge_agent.relay import enrol as relay_enrol
 from edge_agent.tiers import Tier
 from edge_agent.training import weights
@@ -38,7 +43,19 @@ def learner_of(home: Home) -> RecipeLearner:
         recipe = Recipe.from_file(home.guest.recipe)
     else:
         raise Refused("an attested hub runs only the recipe that `run --recipe` names")
-    return RecipeLearner(recipe, layout, frozen, Randomness(home.random_bytes(32)))
+    key = home.random_bytes(KEY_BYTES)
+    learner = RecipeLearner(recipe, layout, frozen, Randomness(key))
+    _seed_in_secret(key)
+    return learner
+
+
+def _seed_in_secret(key: bytes) -> None:
+    """Undo any seeding by the recipe. Were dropout and augmentation known, a record would show
+    that it was sampled by shifting the draws of all those after it."""
+    seed = int.from_bytes(hashlib.blake2b(key=key, digest_size=8).digest())
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
+    torch.manual_seed(seed)
 
 
 def found(
@@ -91,19 +108,21 @@ def join(home: Home, grant_file: Path, recipe_file: Path, hub: str | None = None
             f"the recipe's COLUMNS are {recipe.columns}, and the fleet's {grant.columns}"
         )
     for block in blocks:
-        try:
-            learner.fit(Stock.of(home.paths.records, block))
-        except BadInput as fault:
-            raise BadInput(
-                f"block {block.id} does not suit this recipe; remove it first: {fault}"
-            ) from None
-    try:
-        if holdout:
-            learner.fit(Stock.held_out(home.paths.records, holdout))
-    except BadInput as fault:
-        raise BadInput(f"this hub's held-out set does not suit this recipe: {fault}") from None
+        refusal = f"block {block.id} does not suit this recipe; remove it first"
+        _require_suited(learner, Stock.of(home.paths.records, block), refusal)
+    if holdout:
+        refusal = "this hub's held-out set does not suit this recipe"
+        _require_suited(learner, Stock.held_out(home.paths.records, holdout), refusal)
     take = relay_enrol.join if as_relay else agent_enrol.join
     return take(home, authority, grant, recipe.stored, hub)
+
+
+def _require_suited(learner: RecipeLearner, stock: Stock, refusal: str) -> None:
+    try:
+        feeder = learner.fit(stock)
+        feeder.try_record(learner.model, *feeder.form.read(stock.path, [0]))
+    except BadInput as fault:
+        raise BadInput(f"{refusal}: {fault}") from None
 
 
 def add_data(

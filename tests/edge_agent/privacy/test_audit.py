@@ -1,4 +1,4 @@
-"""An empirical audit: what the hub can tell about a record must stay within the record's ceiling."""
+"""An empirical audit: what the hub can tell about a record must stay within its ceiling."""
 
 import math
 from contextlib import nullcontext

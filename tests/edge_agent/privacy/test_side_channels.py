@@ -1,0 +1,118 @@
+"""Ways round the noise: nothing that the hub sees may turn on one record by any other route."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from edge_agent.agent import data
+from edge_agent.codec.lattice import Point
+from edge_agent.hub.publishing import Optimiser, publish
+from edge_agent.learning import Stock
+from edge_agent.node import versions
+from edge_agent.worker import recipes
+from store import models, schema
+from tests.support import Bench, add_file, blobs, recipe_of, settle, slots, train
+
+ANY_PICTURE = recipe_of(
+    "nn.Sequential(nn.Conv2d(3, 3, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())",
+    "CLASSES = ['cat', 'dog', 'owl']",
+    "def prepare(picture): return picture.expand(3, -1, -1)",
+)
+
+
+def suiting(shift):
+    """The weights that are right where every label is moved on by `shift`."""
+    return np.r_[np.roll(np.eye(3, 8), shift, axis=0).ravel(), 0, 0, 0].astype("f4")
+
+
+def send(bench, agent, values, start=None):
+    """A new version, as a delta from `start` if that is given. Returns whether it was taken."""
+    with bench.hub.write() as tx:
+        old = versions.load(tx, models.newest(tx))
+        point = Point.nearest(old.layout, old.steps, values)
+        if start is not None:
+            tx.update(schema.members, {}, held_version=start)
+        publish(bench.hub, tx, point, Optimiser.at_rest(values), 1, "")
+    bench.carry(bench.hub, agent)
+    settle(agent)
+    return slots(agent)["global"] == slots(bench.hub)["global"]
+
+
+def test_a_delta_from_an_old_version_does_not_tell_which_is_deployed(tmp_path):
+    (x, y), deployed, taken = blobs(200), [], []
+    for shift in (0, 1):
+        bench = Bench(tmp_path / str(shift))
+        agent = bench.agent()
+        bench.add(agent, x, (y + shift) % 3)
+        for values in [suiting(0), *[suiting(1)] * 5]:
+            assert send(bench, agent, values)
+            bench.carry(agent, bench.hub)
+        deployed.append(slots(agent)["deployed"])
+        taken.append(send(bench, agent, suiting(0), start=1))
+    assert deployed == [1, 6]
+    assert taken == [False, False]
+
+
+def write_pictures(folder, size=6, first="RGB"):
+    (folder / "cat").mkdir(parents=True)
+    for number in range(4):
+        pixels = np.random.default_rng(number).integers(256, size=(size, size, 3), dtype=np.uint8)
+        picture = Image.fromarray(pixels).convert("RGB" if number else first)
+        picture.save(folder / "cat" / f"{number}.png")
+    return folder
+
+
+def fed(home):
+    """What the model is given of each block."""
+    with home.read() as tx:
+        stocks = Stock.all_present(home.paths.records, tx)
+    route, _ = recipes.learner_of(home).examine(stocks)
+    return [next(each.batches(np.arange(each.stock.size)))[0] for each in route.sources]
+
+
+def test_one_grey_picture_does_not_turn_the_others_grey(tmp_path):
+    bench, others = Bench(tmp_path, ANY_PICTURE), []
+    for first in ("RGB", "L"):
+        home = bench.agent(first)
+        add_file(home, write_pictures(tmp_path / f"{first}-pictures", first=first))
+        others.append(fed(home)[0][1:])
+    assert torch.equal(*others)
+
+
+def test_grey_is_chosen_where_colour_would_count_as_three_records(tmp_path):
+    model = "nn.Sequential(nn.Flatten(0, 1), nn.Flatten(), nn.Linear(36, 1))"
+    loss = "def loss(out, y): return (out[:, 0] - y) ** 2"
+    home = Bench(tmp_path, recipe_of(model, loss, "CLASSES = ['cat', 'dog']")).agent()
+    add_file(home, write_pictures(tmp_path / "pictures"))
+    assert fed(home)[0].shape == (4, 1, 6, 6)
+
+
+def test_one_block_does_not_decide_the_shape_of_another(tmp_path):
+    home = Bench(tmp_path, ANY_PICTURE).agent()
+    for size in (6, 8):
+        add_file(home, write_pictures(tmp_path / str(size), size))
+    assert [each.shape for each in fed(home)] == [(4, 3, 6, 6), (4, 3, 8, 8)]
+
+
+def test_a_record_that_the_model_fails_on_does_not_stop_training_by_coming_first(tmp_path):
+    bench = Bench(tmp_path, recipe_of("nn.Sequential(nn.Embedding(50, 3), nn.Flatten())"))
+    home, tokens = bench.agent(), np.array([[2], [99], [3], [4]])
+    bench.add(home, tokens[:1], np.zeros(1))
+    bench.add(home, tokens, np.zeros(4))
+    data.remove(home, 1)
+    assert train(home)["records"] == 3
+
+
+@pytest.mark.parametrize(
+    ("seeding", "draw"),
+    [
+        ("torch.manual_seed(0)", "torch.rand(()).item()"),
+        ("import numpy; numpy.random.seed(0)", "numpy.random.random()"),
+        ("import random; random.seed(0)", "random.random()"),
+    ],
+)
+def test_a_recipe_cannot_make_its_dropout_and_augmentation_public(tmp_path, seeding, draw):
+    prepare = f"def prepare(record): return record + {draw}"
+    home = Bench(tmp_path, recipe_of("nn.Linear(8, 3)", seeding, prepare)).agent(records=10)
+    assert len({fed(home)[0].sum().item() for _ in range(3)}) > 1
