@@ -86,6 +86,6 @@ def _boundary(holds: Callable[[float], bool], *, good: float, bad: float, halvin
 
 
 def _divergences(rate: float, noise: float, steps: int, orders: Sequence[float]) -> list[float]:
-
     found = compute_rdp(q=rate, noise_multiplier=noise, steps=steps, orders=list(orders))
-    return [max(0.0, float(amount)) for amount in found]
+    # Rounding can go below zero. In this order, max() leaves a NaN for the ledger to refuse.
+    return [max(float(amount), 0.0) for amount in found]

@@ -9,9 +9,9 @@ from edge_agent.hub.holdout import HeldOut
 from edge_agent.learning import Learner
 from edge_agent.node.home import Home, is_hub, is_relay, is_secure, require_top
 from edge_agent.relay import uplink
-from edge_agent.secure import summing
 from edge_agent.worker import runs, trial
 from store import models
+lazy from edge_agent.secure import summing
 
 
 def do_due_work(home: Home, make_learner: Callable[[], Learner]) -> Iterator[None]:

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
-lazy from types import ModuleType
 
 from edge_agent.errors import Refused
 from edge_agent.hub import alerts, attested, rounds
@@ -13,11 +12,11 @@ from edge_agent.hub.holdout import HeldOut
 from edge_agent.node.home import Home, is_hub, is_relay, require_hub
 from edge_agent.node.locks import locked
 from edge_agent.relay import uplink
-from edge_agent.secure import progress
 from edge_agent.tiers import Tier
 from edge_agent.worker import due, runs, trial
 from store import models, schema
 from store.models import Slot
+lazy from edge_agent.secure import progress
 lazy from edge_agent.training.learner import RecipeLearner
 lazy from edge_agent.worker import recipes
 lazy from edge_agent.worker.check import check
@@ -96,29 +95,23 @@ class Jobs:
             return trial.try_newest(self._home, self._learner, ordered=True, force=force)
 
     def found(self, recipe: str, settings: Any, label: str | None, **paths: str | None) -> Any:
-        given = {name: Path(path) for name, path in paths.items() if path}
-        return _recipes().found(self._home, Path(recipe), settings, label=label, **given)
+        given: dict[str, Any] = {name: Path(path) for name, path in paths.items() if path}
+        return recipes.found(self._home, Path(recipe), settings, label=label, **given)
 
     def join(self, grant: str, recipe: str, hub: str | None) -> Any:
         with self._alone():
-            return _recipes().join(self._home, Path(grant), Path(recipe), hub)
+            return recipes.join(self._home, Path(grant), Path(recipe), hub)
 
     def add_data(self, path: str, tier: str, label: str | None) -> Any:
-        return _recipes().add_data(self._home, self._learner(), Path(path), Tier(tier), label)
+        return recipes.add_data(self._home, self._learner(), Path(path), Tier(tier), label)
 
     def evaluate(self, path: str, slot: str, label: str | None) -> Any:
-        return _recipes().evaluate(self._home, self._learner(), Path(path), Slot(slot), label)
+        return recipes.evaluate(self._home, self._learner(), Path(path), Slot(slot), label)
 
     def check(self) -> Any:
-
         return check(self._home, self._learner())
 
 
 def late_learner(home: Home) -> Callable[[], RecipeLearner]:
-    """Made once, and only if it is asked for."""
-    return cache(lambda: _recipes().learner_of(home))
-
-
-def _recipes() -> ModuleType:
-    """Imported late: torch takes seconds, and a hub's usual round needs none of it."""
-    return recipes
+    """Made once, and only if asked for: torch takes seconds, and a hub's usual round needs none."""
+    return cache(lambda: recipes.learner_of(home))

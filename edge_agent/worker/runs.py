@@ -20,13 +20,13 @@ from edge_agent.node import disk, hooks, versions, windows
 from edge_agent.node.home import Home, is_secure, require_agent, require_fleet
 from edge_agent.node.messages import SHORT_HASH_BYTES, Update
 from edge_agent.privacy import ledger
-from edge_agent.secure import terms
 from edge_agent.tiers import Tier, strictest_tier
 from edge_agent.worker import charging
 from scheduler.emcon import Orders
 from store import models, outbox, schema
 from store.models import Slot
 from store.transaction import Row, Transaction
+lazy from edge_agent.secure import terms
 
 _CHECKPOINT_SECONDS = 15.0
 _LOOK_AROUND_SECONDS = 1.0
