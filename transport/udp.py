@@ -4,6 +4,7 @@ import ipaddress
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from transport.contact import Address
@@ -36,6 +37,18 @@ def is_literal(host: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def unsent_bytes(user_id: int) -> int:
+    """What the kernel still holds of a user's datagrams, for a slow device or an ARP answer."""
+    unsent = 0
+    for table in ("udp", "udp6"):
+        with suppress(OSError):
+            for line in Path("/proc/net", table).read_text().splitlines()[1:]:
+                _, _, _, _, queues, _, _, owner, *_ = line.split()
+                if int(owner) == user_id:
+                    unsent += int(queues.partition(":")[0], 16)
+    return unsent
 
 
 class Port:

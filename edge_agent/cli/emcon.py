@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -22,10 +23,12 @@ lazy from edge_agent.node import hooks
 lazy from edge_agent.node.home import Home
 lazy from edge_agent.readers.levels import Meaning, level_from, read_levels
 lazy from edge_agent.settings import validated
+lazy from transport.udp import unsent_bytes
 
 app = group("Order radio silence, or limit transmission.")
 
 _AUDIT_PATIENCE = 0.2
+_DRAIN_PATIENCE, _DRAIN_POLL = 60.0, 0.05
 
 
 def book_of(context: typer.Context) -> OrderBook:
@@ -139,7 +142,7 @@ def show(context: typer.Context, as_json: Json = False) -> None:
 def follow_through(context: typer.Context, changed: Policy, wanted: Level | None = None) -> None:
     """The order already holds. Nothing here may make it seem to have failed."""
     paths = paths_of(context)
-    paths.ring()
+    is_running = paths.ring()
     _say_level(changed, wanted)
     sys.stdout.flush()
 
@@ -151,6 +154,21 @@ def follow_through(context: typer.Context, changed: Policy, wanted: Level | None
             fault = str(as_failure(error))
         if fault:
             say(fault, "warning: ", sys.stderr)
+    if is_running and changed.orders.level.mode == Mode.SILENT:
+        _wait_until_drained(paths.doorbell.stat().st_uid)
+
+
+def _wait_until_drained(daemon_user: int) -> None:
+    """Datagrams cannot be called back from the kernel, so silence begins when the last has left."""
+    deadline = time.monotonic() + _DRAIN_PATIENCE
+    while unsent_bytes(daemon_user):
+        if time.monotonic() > deadline:
+            backlog = (
+                "the kernel still holds earlier packets, and may send them; turn the radio off"
+            )
+            return say(backlog, "warning: ", sys.stderr)
+        time.sleep(_DRAIN_POLL)
+    return None
 
 
 def _say_level(current: Policy, wanted: Level | None) -> None:

@@ -14,7 +14,7 @@ from store.errors import StoreError
 from tests.edge_agent.relay.steps import outcomes, queue
 from tests.processes.field import command
 from tests.support import rows
-from tests.upgrades.wire import call, open_always
+from tests.upgrades.calls import call, open_always
 from transport import bundle
 
 UPGRADE = "upgrade edge-agent"
