@@ -7,10 +7,12 @@ import numpy as np
 
 from edge_agent.agent import enrol as agent_enrol
 from edge_agent.agent import planner
+from edge_agent.codec import uplink
 from edge_agent.hub import enrol as hub_enrol
-from edge_agent.node import courier, versions
+from edge_agent.node import courier, messages, versions
 from edge_agent.node.clocks import system_clock
 from edge_agent.node.home import Home
+from edge_agent.privacy import ledger
 from edge_agent.relay import enrol as relay_enrol
 from edge_agent.roles import role_of
 from edge_agent.tiers import Tier
@@ -155,6 +157,20 @@ def plan(home):
 def rows(home, table, **where):
     with home.read() as tx:
         return tx.all(getattr(schema, table), **where)
+
+
+def statement(home):
+    with home.read() as tx:
+        return ledger.statement(tx, home.settings(tx).privacy)
+
+
+def changes_received(hub):
+    """The updates that wait at a hub, as it reads them off the wire, oldest first."""
+    count, waiting = len(weights(hub)), rows(hub, "updates", state="buffered")
+    with hub.read() as tx:
+        bodies = [messages.decode(messages.Update, tx.blob(row.blob_id)) for row in waiting]
+    bodies.sort(key=lambda body: body.sequence)
+    return [uplink.restore(body.step, body.payload, count) for body in bodies]
 
 
 def slots(home):

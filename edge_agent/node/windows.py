@@ -22,6 +22,8 @@ Source = tuple[int, Rule, Radio]
 _HORIZONS = (120.0, HOUR, DAY, 4 * DAY, 32 * DAY)
 _GAPS_AVERAGED = 30
 _DATAGRAMS_IN_A_CAP = 4
+# The share of a window's capacity to count on for bundles: somewhat less than links deliver.
+USUAL_GOODPUT = 0.8
 
 _parse_rule = lru_cache(maxsize=4096)(rule_from_json)
 

@@ -35,7 +35,7 @@ from store.transaction import Row, Transaction
 from transport.identity import PublicIdentity
 from transport.rotation import openers
 
-_WINDOWS_FORESEEN, _GOODPUT = 100, 0.8
+_WINDOWS_FORESEEN = 100
 # While an update waits it is offered again, so that the hub goes on expecting it.
 _OFFERED_AT_LEAST_EVERY, _OFFERED_AT_MOST_EVERY = 6 * HOUR, 10.0
 
@@ -128,7 +128,8 @@ def _seconds_to_send(home: Home, tx: Transaction, size: float) -> float | None:
     for window in islice(windows.usable(windows.sources(tx), orders), _WINDOWS_FORESEEN):
         start = max(window.start, orders.anchor.wall)
         began = start if began is None else began
-        room, ends = _GOODPUT * windows.capacity(window, orders), min(window.end, start + DAY)
+        room = windows.USUAL_GOODPUT * windows.capacity(window, orders)
+        ends = min(window.end, start + DAY)
         if size <= room or math.isinf(window.end):
             return start - began + (ends - start) * size / max(room, 1.0)
         size -= room

@@ -14,14 +14,11 @@ from unittest import mock
 
 import numpy as np
 
-from edge_agent.codec import uplink
 from edge_agent.learning import Stock
-from edge_agent.node import messages
-from edge_agent.privacy import ledger
 from edge_agent.tiers import Tier
 from edge_agent.training.clipping.clipper import ONE_AT_A_TIME, ONE_PASS
 from edge_agent.worker import recipes
-from tests.support import Bench, rows, start_training, train
+from tests.support import Bench, changes_received, start_training, statement, train
 
 LOOKUP, CHAIN, FEATURES = "lookup", "chain", "kept features"
 # Not 1, so that leaving it out of the noise or of the clipping shows.
@@ -113,8 +110,8 @@ class Audit:
         )
         home = bench.agent()
         self._present = np.random.default_rng(0).permutation(plan.canaries) % 2 == 0
-        self._blocks = np.array_split(np.arange(plan.canaries), len(plan.tiers))
-        for tier, canaries in zip(plan.tiers, self._blocks, strict=True):
+        self._shares = np.array_split(np.arange(plan.canaries), len(plan.tiers))
+        for tier, canaries in zip(plan.tiers, self._shares, strict=True):
             labels = (1 + canaries // side) * self._present[canaries]
             added = bench.add(home, _inputs(plan.path, canaries, side), labels, tier)
             assert added["added"] == len(canaries)
@@ -125,7 +122,7 @@ class Audit:
     def trials(self, lives=1):
         """For each tier."""
         found = [self._life() for _ in range(lives)]
-        scores, statement = np.array([each for each, _ in found]), found[0][1]
+        scores, blocks = np.array([each for each, _ in found]), found[0][1]
         return {
             block["tier"]: Trials(
                 scores[:, canaries[self._present[canaries]]].ravel(),
@@ -133,7 +130,7 @@ class Audit:
                 block["epsilon_ceiling"],
                 block["delta"],
             )
-            for block, canaries in zip(statement, self._blocks, strict=True)
+            for block, canaries in zip(blocks, self._shares, strict=True)
         }
 
     def _life(self):
@@ -142,22 +139,19 @@ class Audit:
         for name in ("hub", "truck"):
             shutil.copytree(bench.folder / name, bench.folder / "life" / name)
         hub, home = bench.home("life/hub"), bench.home("life/truck")
-        while any(block["runs_left"] for block in _statement(home)):
+        while any(block["runs_left"] for block in statement(home)):
             signs.append((-1) ** len(signs) if self._plan.steered else 1)
             with mock.patch.dict(os.environ, CANARY_SIGN=str(signs[-1])):
                 if self._plan.interrupted:
                     self._interrupt(home)
                 train(home)
         bench.carry(home, hub)
-        moved = sum(
-            sign * uplink.restore(update.step, update.payload, self._plan.canaries)
-            for sign, update in zip(signs, _received(hub), strict=True)
-        )
-        statement = _statement(home)
+        moved = np.dot(signs, changes_received(hub))
+        blocks = statement(home)
         hub.close()
         home.close()
         shutil.rmtree(bench.folder / "life")
-        return moved / _charged_noise(statement), statement
+        return moved / _charged_noise(blocks), blocks
 
     def _interrupt(self, home):
         """Before every step but the first, and each time with one step more made than saved."""
@@ -183,20 +177,9 @@ def _path_taken(home):
     return FEATURES if route.split else CHAIN if clipper.chain else clipper.name
 
 
-def _statement(home):
-    with home.read() as tx:
-        return ledger.statement(tx, home.settings(tx).privacy)
-
-
-def _received(hub):
-    updates = sorted(rows(hub, "updates"), key=lambda row: row.sequence)
-    with hub.read() as tx:
-        return [messages.decode(messages.Update, tx.blob(row.blob_id)) for row in updates]
-
-
-def _charged_noise(statement):
+def _charged_noise(blocks):
     """Of the sum of all updates. The blocks share every run, and the runs are alike."""
-    runs = statement[0]["runs"]
-    batch = sum(block["records"] * block["runs"][0]["sample_rate"] for block in statement)
+    runs = blocks[0]["runs"]
+    batch = sum(block["records"] * block["runs"][0]["sample_rate"] for block in blocks)
     variance = sum(run["steps"] * run["noise_multiplier"] ** 2 for run in runs)
     return _LEARNING_RATE * CLIP_NORM * math.sqrt(variance) / batch

@@ -16,8 +16,8 @@ def no_clipping():
     return _changed(Clipper, "add_clipped_sum", lambda *given: (*given[:-1], 1e9))
 
 
-def sampling_times(factor):
-    return _changed(Randomness, "poisson_sample", lambda count, rate: (count, factor * rate))
+def no_sampling():
+    return _changed(Randomness, "poisson_sample", lambda count, rate: (count, 1))
 
 
 def one_key_for_every_run():

@@ -135,7 +135,7 @@ def test_the_full_audit_catches_a_broken_mechanism(tmp_path_factory):
         *(("Noise × 1/4", at(tier, FULL), 8, sabotage.noise_times(1 / 4)) for tier in Tier),
         ("No clipping", FULL, 4, sabotage.no_clipping()),
         ("The same noise in each run", STEERED, 4, sabotage.one_key_for_every_run()),
-        ("Sampling at 4 × the rate", POISSON, 2, sabotage.sampling_times(4)),
+        ("Charged for 1 in 4, and all used", POISSON, 2, sabotage.no_sampling()),
     ]
     if_gaussian = [
         *(("Noise × 1/2", at(tier, FULL), 64, sabotage.noise_times(1 / 2)) for tier in Tier),

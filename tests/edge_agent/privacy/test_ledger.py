@@ -12,12 +12,7 @@ from edge_agent.privacy import budget, calibration, ledger
 from edge_agent.steering import change_setting
 from edge_agent.tiers import Tier
 from edge_agent.worker.recipes import learner_of
-from tests.support import Bench, blobs, rows, train, weights
-
-
-def statement(home):
-    with home.read() as tx:
-        return ledger.statement(tx, home.settings(tx).privacy)
+from tests.support import Bench, blobs, rows, statement, train, weights
 
 
 def recomputed(block):

@@ -7,18 +7,27 @@ import torch
 from scipy import stats
 
 from edge_agent.agent import data, updates
-from edge_agent.codec import uplink
 from edge_agent.errors import BadInput, Refused
 from edge_agent.learning import Stock
-from edge_agent.node import messages
-from edge_agent.privacy import ledger
 from edge_agent.steering import change_setting, set_paused, steer_bundle
 from edge_agent.tiers import Tier
 from edge_agent.training.recipe import Recipe
 from edge_agent.worker import recipes
 from edge_agent.worker.runs import to_the_end
 from store.outbox import State
-from tests.support import Bench, blobs, plan, recipe_of, rows, slots, start_training, train, weights
+from tests.support import (
+    Bench,
+    blobs,
+    changes_received,
+    plan,
+    recipe_of,
+    rows,
+    slots,
+    start_training,
+    statement,
+    train,
+    weights,
+)
 
 WIDE = recipe_of("nn.Linear(20_000, 3, bias=False)")
 
@@ -26,10 +35,7 @@ WIDE = recipe_of("nn.Linear(20_000, 3, bias=False)")
 def released(bench, home):
     """The newest update as the hub reads it off the wire."""
     bench.carry(home, bench.hub)
-    newest = max(rows(bench.hub, "updates"), key=lambda row: row.sequence)
-    with bench.hub.read() as tx:
-        body = messages.decode(messages.Update, tx.blob(newest.blob_id))
-    return uplink.restore(body.step, body.payload, len(weights(home)))
+    return changes_received(bench.hub)[-1]
 
 
 def one_live_feature(count):
@@ -40,8 +46,7 @@ def one_live_feature(count):
 
 
 def charged_noise(home, learning_rate, clip_norm):
-    with home.read() as tx:
-        (block,) = ledger.statement(tx, home.settings(tx).privacy)
+    (block,) = statement(home)
     run = block["runs"][-1]
     batch = run["sample_rate"] * block["records"]
     return learning_rate * run["noise_multiplier"] * clip_norm * math.sqrt(run["steps"]) / batch
