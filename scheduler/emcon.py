@@ -19,6 +19,8 @@ from scheduler.windows import Once, Repeating
 
 _INSTANT = 1e-3
 
+# The kinds of bundle that a level can name.
+NAMED_KINDS = ("update", "model", "outcomes", "policy", "report", "schedule", "evidence")
 # A level that let uploads go without their shares would spend budget for nothing.
 _GOES_WITH = {"offer": "update", "shares": "update", "invitation": "model", "roll": "model"}
 

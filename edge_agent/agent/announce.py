@@ -3,7 +3,7 @@
 import hashlib
 import math
 
-from edge_agent.node import mail, windows
+from edge_agent.node import mail, messages, windows
 from edge_agent.node.home import Home
 from edge_agent.node.messages import Opening, Period, Schedule
 from scheduler.emcon import Mode, Orders
@@ -37,7 +37,7 @@ def announce(home: Home, tx: Transaction, hub: Row) -> None:
 
     serial = tx.fact("schedule_serial", 0) + 1
     mail.supersede(home, tx, hub, "schedule")
-    mail.queue(home, tx, hub, Schedule(serial, openings, _silences(orders)))
+    mail.queue(home, tx, hub, Schedule(serial, _thinned(openings), _thinned(_silences(orders))))
     renew_at = now + reach / 2 if others else math.inf
     tx.set_fact("announced", [terms, [order.id for order in silences], now, renew_at])
     tx.set_fact("schedule_serial", serial)
@@ -53,10 +53,18 @@ def _silences(orders: Orders) -> list[Period]:
     return periods[:_MOST_RULES]
 
 
+def _thinned[Entry: (Opening, Period)](entries: list[Entry]) -> list[Entry]:
+    """A hub refuses a dense schedule whole, so what repeats most often is left out."""
+    while not messages.is_sparse(entries):
+        entries.remove(max(entries, key=messages.repeats_a_day))
+    return entries
+
+
 def _period(rule: Always | Repeating) -> Period:
     if isinstance(rule, Always):
         return Period(None, None, None)
-    return Period(rule.first_start, rule.length, max(1.0, rule.period))
+    length = max(messages.SHORTEST_PERIOD_SECONDS, rule.length)
+    return Period(rule.first_start, length, max(1.0, rule.period))
 
 
 def _span(start: float, end: float) -> Period:
@@ -66,4 +74,5 @@ def _span(start: float, end: float) -> Period:
 
 def _opening(period: Period, radio: Radio) -> Opening:
     round_trip = radio.round_trip or None
-    return Opening(period, radio.rate_bps, round_trip, radio.datagram_bytes, radio.byte_allowance)
+    allowance = radio.byte_allowance and min(radio.byte_allowance, messages.LARGEST_WHOLE)
+    return Opening(period, radio.rate_bps, round_trip, radio.datagram_bytes, allowance)

@@ -221,7 +221,6 @@ def _when(
 
 
 def _with_caps(level: Level, caps: dict[str, str]) -> Level:
-
     meaning = validated(Meaning, {"means": level.mode, **caps}, "the order")
     asked = level_from(level.name, meaning, "the order")
     if level == RESTRICTED:
@@ -230,13 +229,10 @@ def _with_caps(level: Level, caps: dict[str, str]) -> Level:
 
 
 def _next_span(current: Policy, order: Order) -> tuple[float, ...]:
-    spans = union(
-        current.orders.spans(
-            order,
-            current.orders.anchor.wall
-            + (order.when.period if isinstance(order.when, Repeating) else math.inf),
-        )
-    )
+    orders, end = current.orders, math.inf
+    if isinstance(order.when, Repeating):
+        end = max(orders.anchor.wall, order.when.first_start) + order.when.period
+    spans = union(orders.spans(order, end))
     return tuple(edge for edge in spans[0] if math.isfinite(edge)) if spans else ()
 
 

@@ -1,5 +1,6 @@
 """What each kind of bundle holds. A body is the CBOR array of its fields, in this order."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
@@ -20,6 +21,7 @@ LARGEST_WHOLE = 2**53 - 1
 MOST_SEATS = 31
 MOST_RECEIPTS = 1024
 MOST_PERIODS = 1000
+SHORTEST_PERIOD_SECONDS = 1e-4
 MOST_REPEATS_A_DAY = 20_000
 _RADIOS_AT_FULL_PACE = 5  # Planning goes over the occurrences once for each radio.
 LONGEST_REASON = 1000
@@ -125,7 +127,7 @@ class Period(NamedTuple):
     """A stretch of UTC seconds that may repeat. One with no start is always."""
 
     start: Annotated[_Seconds, Field(ge=EARLIEST)] | None
-    length: Annotated[_Seconds, Field(ge=1e-4)] | None
+    length: Annotated[_Seconds, Field(ge=SHORTEST_PERIOD_SECONDS)] | None
     every: Annotated[_Seconds, Field(ge=1)] | None
 
 
@@ -137,13 +139,21 @@ class Opening(NamedTuple):
     byte_allowance: Whole | None
 
 
-def _sparse(entries: list[Opening | Period]) -> list[Opening | Period]:
+def repeats_a_day(entry: Opening | Period) -> float:
+    every = (entry.period if isinstance(entry, Opening) else entry).every
+    return DAY / every if every else 0.0
+
+
+def is_sparse(entries: Sequence[Opening | Period]) -> bool:
     """A hub lists each occurrence as it plans, so one agent's could hold up the whole fleet."""
-    periods = (each.period if isinstance(each, Opening) else each for each in entries)
     radios = {each[1:] for each in entries if isinstance(each, Opening)}
     most = MOST_REPEATS_A_DAY * _RADIOS_AT_FULL_PACE // max(_RADIOS_AT_FULL_PACE, len(radios))
-    if sum(DAY / period.every for period in periods if period.every) > most:
-        raise ValueError(f"it repeats more than {most:,} times a day")
+    return sum(map(repeats_a_day, entries)) <= most
+
+
+def _sparse(entries: list[Opening | Period]) -> list[Opening | Period]:
+    if not is_sparse(entries):
+        raise ValueError("it repeats too many times a day")
     return entries
 
 

@@ -8,19 +8,18 @@ from pydantic import BeforeValidator, Field
 from edge_agent.errors import BadInput
 from edge_agent.readers.settings import read_toml
 from edge_agent.settings import Duration, Section, Size, Word, normalised, validated
-from scheduler.emcon import RESTRICTED, Level, Mode
-
-KINDS = ("update", "model", "outcomes", "policy", "report", "schedule", "evidence")
+from scheduler.emcon import NAMED_KINDS, RESTRICTED, Level, Mode
 
 
 def _kinds(value: Any) -> tuple[str, ...]:
     names = value.split(",") if isinstance(value, str) else value
     if not isinstance(names, list):
         raise ValueError("give a list of kinds")
-    known = {kind.removesuffix("s"): kind for kind in KINDS}
+    known = {kind.removesuffix("s"): kind for kind in NAMED_KINDS}
     plain = [str(name).strip().lower().removesuffix("s") for name in names if str(name).strip()]
     if unknown := [name for name in plain if name not in known]:
-        raise ValueError(f"{unknown[0]!r} is not a kind of bundle; choose from {', '.join(KINDS)}")
+        choices = ", ".join(NAMED_KINDS)
+        raise ValueError(f"{unknown[0]!r} is not a kind of bundle; choose from {choices}")
     return tuple(known[name] for name in plain)
 
 

@@ -1,5 +1,10 @@
+from dataclasses import replace
 from datetime import datetime
 
+import pytest
+
+from edge_agent.node import messages
+from scheduler.emcon import NAMED_KINDS, RESTRICTED
 from tests.support import rows, train
 
 
@@ -138,3 +143,41 @@ def test_newer_elements_replace_a_satellite_s_old_ones(cli, agent, cases):
     add("iss_3line.tle", 30)
     assert "in place of window 1." in add("stations.tle", 10)
     assert [row.id for row in rows(agent, "windows")] == [2, 3]
+
+
+OFTEN = "window add --start +1h --end +1h1s --every"
+
+
+@pytest.mark.parametrize(
+    ("commands", "windows", "silences"),
+    [
+        ([f"{OFTEN} 5s --rate 2400bit", f"{OFTEN} 6s --rate 2400bit"], 2, 0),
+        ([f"{OFTEN} 30s --rate {n}kbit" for n in range(1, 8)], 6, 0),
+        ([f"emcon set silent --from +1h{n}s --for 1s --every 1m" for n in range(15)], 1, 13),
+        (["emcon set silent --from +1h --for 0.01ms --every 1m"], 1, 1),
+        (["window add --always --rate 1Mbit --allowance 100000TB"], 2, 0),
+    ],
+)
+def test_a_hub_takes_whatever_schedule_its_agent_makes(
+    bench, cli, agent, commands, windows, silences
+):
+    for command in ["window add --daily 02:00-02:20 --rate 9.6kbit", *commands]:
+        cli(agent, *command.split())
+    assert bench.carry(agent, bench.hub).faults == []
+    _, told_windows, told_silences = rows(bench.hub, "members")[0].schedule
+    assert (len(told_windows), len(told_silences)) == (windows, silences)
+    assert told_windows[0][0] == [7200, 1200, 86400]
+
+
+def test_a_repeating_order_that_begins_days_from_now_shows_when(cli, agent):
+    when = "--from", "2900-01-01T02:00Z", "--for", "1h", "--every", "4h"
+    cli(agent, "emcon", "set", "silent", *when)
+    (order,) = cli(agent, "emcon", "show", "--json")["orders"]
+    assert (order["start"], order["end"]) == ("2900-01-01T02:00:00Z", "2900-01-01T03:00:00Z")
+
+
+def test_every_kind_of_bundle_is_let_go_by_one_kind_that_a_level_can_name():
+    levels = [replace(RESTRICTED, kinds=(kind,)) for kind in NAMED_KINDS]
+    letting_go = {kind: sum(level.allows(kind) for level in levels) for kind in messages.KINDS}
+    assert letting_go == dict.fromkeys(messages.KINDS, 1) | {"receipt": 0}
+    assert set(NAMED_KINDS) <= messages.KINDS.keys()
