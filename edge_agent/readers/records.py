@@ -5,7 +5,6 @@ import math
 import sys
 import warnings
 import zipfile
-import zlib
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -40,7 +39,9 @@ def read_npz(path: Path) -> tuple[NDArray[Any], NDArray[Any]]:
         try:
             with zipfile.ZipFile(file) as archive:
                 x, y = _array(path, archive, "x"), _array(path, archive, "y")
-        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+        except BadInput, MemoryError:
+            raise
+        except Exception as error:  # Each decompressor, and numpy's tokenizer, has its own.
             raise BadInput(
                 f"{path} is damaged or is not an .npz file ({error}); "
                 "write it with numpy.savez(file, x=..., y=...)"
@@ -65,7 +66,7 @@ def read_npz(path: Path) -> tuple[NDArray[Any], NDArray[Any]]:
                     f"{path}: record {finite.argmin()} (counting from 0) has a NaN or infinite "
                     f"value in {name}; {(~finite).sum()} of {len(finite)} records do"
                 )
-    return x, y.astype(str) if y.dtype.kind == "S" else y
+    return x, y
 
 
 def _array(path: Path, archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
@@ -87,6 +88,8 @@ def _array(path: Path, archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
             raise _too_large(path)
         file.seek(0)
         array: NDArray[Any] = npy.read_array(file, allow_pickle=False)
+    if dtype.kind == "S":
+        return np.strings.decode(array, "utf-8")
     return array.astype(dtype.newbyteorder("="), copy=False)  # torch takes no other byte order
 
 
@@ -266,14 +269,25 @@ def decode_image(data: bytes) -> NDArray[np.uint8]:
             with Image.open(io.BytesIO(data), formats=IMAGE_FORMATS) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise too_large
-                pixels = _eight_bit(ImageOps.exif_transpose(image) or image)
+                pixels = _eight_bit(_upright(image))
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
         raise BadInput(f"it is not a {_formats()} image") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except BadInput, MemoryError:
+        raise
+    except Exception as error:  # Pillow lets through whatever damage makes its parsers raise.
         raise BadInput(f"the image is damaged: {error}") from None
     return np.atleast_3d(pixels).transpose(2, 0, 1).copy()
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    # Pillow would write the EXIF data back, which fails on any odd tag. It keeps what it has read.
+    image.load()
+    image.getexif()
+    image.info.pop("exif", None)
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def _eight_bit(image: Image.Image) -> NDArray[np.uint8]:

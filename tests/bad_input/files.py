@@ -1,14 +1,18 @@
-"""Fuzzing targets for the codec, and for the files that windows come from."""
+"""Fuzzing targets for the codec, and for the files that windows and records come from."""
 
+import io
 import json
+import zipfile
 from functools import partial
 
 import numpy as np
 import zstandard
+from PIL import Image
 
 from edge_agent.codec import planes
 from edge_agent.codec.lattice import Point
 from edge_agent.codec.layout import Entry, Layout
+from edge_agent.readers import records
 from edge_agent.readers.elements import read_satellites
 from edge_agent.readers.window_files import read_windows
 from scheduler.orbits import Site
@@ -53,6 +57,7 @@ ELEMENTS = [
     xml(OMM),
     "CCSDS_OMM_VERS = 2.0\n" + "".join(f"{key} = {value}\n" for key, value in OMM.items()),
 ]
+RECORDS = ['a,b,label\n1,2.5,x\n3,4,"y"\n', "sep=;\nTitle\na;b;class\n1,5;2.000,5;x\n"]
 
 
 def codec(rng, folder):
@@ -95,6 +100,43 @@ def elements(rng, folder):
         _use(Passes(read_satellites(path, None), Site(33, -118), 10), EPOCH, EPOCH + DAY / 2)
 
     return _files(rng, folder, ELEMENTS, use)
+
+
+def record_tables(rng, folder):
+    def use(path):
+        x, labels, columns = records.read_csv(path, None, None)
+        assert x.shape == (len(labels), len(columns))
+        assert np.isfinite(x).all()
+
+    return _files(rng, folder, RECORDS, use)
+
+
+def arrays(rng, folder):
+    """Damage inside the archive too, where its checksums cannot catch it."""
+    path, members = folder / "input", {}
+    for name, array in ("x.npy", np.ones((3, 2), "f4")), ("y.npy", np.array([b"a", b"b", b"c"])):
+        np.save(file := io.BytesIO(), array)
+        members[name] = file.getvalue()
+    methods = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_ZSTANDARD
+    while True:
+        damaged = rng.choice([*members, None])
+        with zipfile.ZipFile(path, "w", rng.choice(methods)) as archive:
+            for name, data in members.items():
+                archive.writestr(name, mutation.of_bytes(rng, data) if name == damaged else data)
+        if damaged is None:
+            path.write_bytes(mutation.of_bytes(rng, path.read_bytes()))
+        yield partial(records.read_npz, path)
+
+
+def images(rng, folder):
+    exif, good = Image.Exif(), []
+    exif.update({0x0112: 6, 0x010F: "maker", 0x011A: 72.0})
+    for kind in records.IMAGE_FORMATS:
+        for mode in "L", "RGB":
+            Image.new(mode, (5, 4), 3).save(file := io.BytesIO(), kind, exif=exif)
+            good.append(file.getvalue())
+    while True:
+        yield partial(records.decode_image, mutation.of_bytes(rng, rng.choice(good)))
 
 
 def _files(rng, folder, texts, use):

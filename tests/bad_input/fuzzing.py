@@ -24,6 +24,9 @@ TARGETS = {
     "window tables": files.tables,
     "calendars": files.calendars,
     "orbital elements": files.elements,
+    "record tables": files.record_tables,
+    "arrays": files.arrays,
+    "images": files.images,
 }
 
 

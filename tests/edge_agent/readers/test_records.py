@@ -13,9 +13,9 @@ from edge_agent.readers.records import decode_image, list_images, read_csv, read
 
 
 def test_npz_keeps_types_and_gives_native_byte_order(tmp_path):
-    np.savez_compressed(tmp_path / "a.npz", X=np.arange(4, dtype=">i2"), y=[b"a", b"b"] * 2)
+    np.savez_compressed(tmp_path / "a.npz", X=np.arange(4, dtype=">i2"), y=[b"a", "é".encode()] * 2)
     x, y = read_npz(tmp_path / "a.npz")
-    assert (x.dtype, x.tolist(), y.tolist()) == (np.int16, [0, 1, 2, 3], ["a", "b", "a", "b"])
+    assert (x.dtype, x.tolist(), y.tolist()) == (np.int16, [0, 1, 2, 3], ["a", "é", "a", "é"])
 
 
 @pytest.mark.parametrize(
@@ -151,6 +151,15 @@ def test_a_photograph_is_turned_upright():
     exif[0x0112] = 6
     image = Image.fromarray(np.array([[1, 2]], np.uint8))
     assert decode_image(saved(image, exif=exif)).tolist() == [[[1], [2]]]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+def test_a_photograph_with_an_odd_exif_tag_is_still_read(kind):
+    orientation = struct.pack(">HHIHH", 0x0112, 3, 1, 6, 0)
+    resolution_as_text = struct.pack(">HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + orientation + resolution_as_text + bytes(4)
+    Image.new("RGB", (2, 1)).save(file := io.BytesIO(), kind, exif=exif)
+    assert decode_image(file.getvalue()).shape == (3, 2, 1)
 
 
 @pytest.mark.parametrize("side", [9000, 100_000])
