@@ -57,7 +57,6 @@ def event_spans(events: list[Any]) -> list[Span]:
 
 
 def parse_calendars(text: str) -> list[Any]:
-
     # This empties the library's cache, where the first zone of a name stands for all later ones.
     icalendar.use_zoneinfo()  # type: ignore[no-untyped-call]
     return list(icalendar.Calendar.from_ical(text.encode(), multiple=True))

@@ -111,7 +111,6 @@ class Passes:
         return self._days[day]
 
     def _predict(self, start: float, end: float) -> list[Span]:
-
         usable = [each for each in self.satellites if overlapping([_usable(each)], start, end)]
         visible: list[Span] = []
         for place in range(0, len(usable), _SEARCHED_AT_ONCE):

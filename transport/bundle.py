@@ -49,7 +49,7 @@ def seal(sender: Identity, recipient: PublicIdentity, kind: str, body: bytes) ->
     return header + SUITE.encrypt(sender.sign(context, content) + content, key, info=context)
 
 
-def unseal(recipient: Identity | Opener, sender: PublicIdentity, data: bytes) -> tuple[str, bytes]:
+def unseal(recipient: Opener, sender: PublicIdentity, data: bytes) -> tuple[str, bytes]:
     """Return the kind and body of a bundle that `sender` sealed for `recipient`."""
     _check_size(len(data))
     sender_id, recipient_id = addressing(data)

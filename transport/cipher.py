@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from transport.identity import NODE_ID_BYTES, Identity, Opener, PublicIdentity
+from transport.identity import NODE_ID_BYTES, Opener, PublicIdentity
 from transport.wire import CallId, varints
 
 _VERSION = b"\x01"
@@ -39,12 +39,12 @@ def binding(call: CallId, *, from_caller: bool) -> bytes:
 
 
 class Cipher:
-    def __init__(self, identity: Identity | Opener, peer: PublicIdentity) -> None:
-        secret = identity.shared_secret(peer)
-        self._outward = _key(secret, identity.public, peer)
-        self._inward = _key(secret, peer, identity.public)
-        self._long_header = _VERSION + identity.public.node_id
-        self._short_header = short_header(identity.public.node_id)
+    def __init__(self, opener: Opener, peer: PublicIdentity) -> None:
+        secret = opener.shared_secret(peer)
+        self._outward = _key(secret, opener.public, peer)
+        self._inward = _key(secret, peer, opener.public)
+        self._long_header = _VERSION + opener.public.node_id
+        self._short_header = short_header(opener.public.node_id)
 
     def seal(self, plain: bytes, bound_to: bytes | None) -> bytes:
         """A short datagram if it is bound to a call, and otherwise a long one."""

@@ -78,6 +78,7 @@ class Opener:
         return X25519PrivateKey.from_private_bytes(self.exchange_seed)
 
     def shared_secret(self, peer: PublicIdentity) -> bytes:
+        """The raw X25519 secret that only this node and `peer` know. Derive keys from it."""
         return _exchange(self.exchange_key, peer)
 
 
@@ -125,7 +126,7 @@ class Identity:
     def public(self) -> PublicIdentity:
         return PublicIdentity(
             self._signing_key.public_key().public_bytes_raw(),
-            self.exchange_key.public_key().public_bytes_raw(),
+            X25519PrivateKey.from_private_bytes(self.exchange_seed).public_key().public_bytes_raw(),
             self.first.node_id if self.history else None,
         )
 
@@ -140,17 +141,9 @@ class Identity:
     def opener(self) -> Opener:
         return Opener(self.public, self.exchange_seed)
 
-    @cached_property
-    def exchange_key(self) -> X25519PrivateKey:
-        return X25519PrivateKey.from_private_bytes(self.exchange_seed)
-
     def sign(self, context: bytes, message: bytes) -> bytes:
         """`context` names the purpose, so that a signature made for one is void for all others."""
         return self._signing_key.sign(_signed_digest(context, message))
-
-    def shared_secret(self, peer: PublicIdentity) -> bytes:
-        """The raw X25519 secret that only this node and `peer` know. Derive keys from it."""
-        return _exchange(self.exchange_key, peer)
 
     @cached_property
     def _signing_key(self) -> Ed25519PrivateKey:

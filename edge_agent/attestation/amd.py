@@ -11,8 +11,9 @@ from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.hazmat.primitives.hashes import SHA384
 
-from edge_agent.attestation.collateral import certificates_in, moment
+from edge_agent.attestation.collateral import certificates_in
 from edge_agent.errors import BadInput
+from scheduler.times import format_time
 
 _AMD_ARC = "1.3.6.1.4.1.3704.1."
 _PSS = padding.PSS(padding.MGF1(SHA384()), SHA384.digest_size)
@@ -85,9 +86,9 @@ def check_chain(chain: Sequence[bytes], now: float) -> tuple[Certificate, float]
         if not one.signed_by(issuer):
             raise BadInput(f"the {name} certificate is not signed by its issuer")
         if now < one.starts:
-            raise BadInput(f"the {name} certificate is not valid until {moment(one.starts)}")
+            raise BadInput(f"the {name} certificate is not valid until {format_time(one.starts)}")
         if now >= one.expires:
-            raise BadInput(f"the {name} certificate expired on {moment(one.expires)}")
+            raise BadInput(f"the {name} certificate expired on {format_time(one.expires)}")
     return vcek, min(vcek.expires, ask.expires, ark.expires)
 
 

@@ -3,7 +3,6 @@
 import base64
 import json
 import re
-from datetime import UTC, datetime
 from pathlib import Path
 
 from edge_agent.errors import BadInput
@@ -35,7 +34,3 @@ def certificates_in(data: bytes) -> list[bytes]:
         return [base64.b64decode(block) for block in _PEM.findall(as_text(data))] or [data]
     except ValueError:
         return []
-
-
-def moment(seconds: float) -> str:
-    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC"

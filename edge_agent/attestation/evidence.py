@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edge_agent.attestation import snp, tdx, tsm
-from edge_agent.attestation.collateral import moment
 from edge_agent.attestation.demands import Claims, Demands
 from edge_agent.attestation.envelope import Envelope
 from edge_agent.errors import BadInput, Failure
+from scheduler.times import format_time
 
 _PROVIDERS = {"sev_guest": "sev-snp", "tdx_guest": "tdx"}
 _PLATFORMS = {"sev-snp": snp, "tdx": tdx}
@@ -58,9 +58,11 @@ def check(evidence: bytes, binding: bytes, demands: Demands, now: float) -> Atte
     if claims.report_data != report_data(binding, made_at):
         raise BadInput("the evidence is bound to other keys, or its date was changed")
     if made_at > now + demands.clock_slack_s:
-        raise BadInput(f"the evidence is dated {moment(made_at)}, in the future; check both clocks")
+        raise BadInput(
+            f"the evidence is dated {format_time(made_at)}, in the future; check both clocks"
+        )
     if now >= made_at + demands.max_age_s:
-        raise BadInput(f"the evidence is too old: it was made on {moment(made_at)}")
+        raise BadInput(f"the evidence is too old: it was made on {format_time(made_at)}")
     valid_until = min(claims.expires, made_at + demands.max_age_s)
     return Attested(envelope.platform, claims.measurement, claims.tcb, made_at, valid_until)
 

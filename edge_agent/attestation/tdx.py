@@ -11,10 +11,11 @@ from pathlib import Path
 
 import dcap_qvl
 
-from edge_agent.attestation.collateral import as_text, certificates_in, moment, read_folder
+from edge_agent.attestation.collateral import as_text, certificates_in, read_folder
 from edge_agent.attestation.demands import Claims
 from edge_agent.attestation.tsm import Answer
 from edge_agent.errors import BadInput
+from scheduler.times import format_time
 
 # The collateral's fields in the order that they travel, and whether a file gives each in hex.
 _FIELDS = {
@@ -81,7 +82,7 @@ def authenticate(quote: bytes, collateral: Sequence[bytes], now: float) -> Claim
     claims = json.loads(verified.to_json())
     expires = min(claims["earliest_expiration_date"], claims["qe_iden_earliest_expiration_date"])
     if now >= expires:
-        raise BadInput(f"Intel's collateral expired on {moment(expires)}")
+        raise BadInput(f"Intel's collateral expired on {format_time(expires)}")
     return Claims(
         measurement=measurement(quote),
         report_data=body.report_data,

@@ -237,7 +237,6 @@ def _radio(
 
 
 def _store(context: typer.Context, wanted: Sequence[tuple[Rule, Radio]]) -> None:
-
     with changing(context) as home, home.write() as tx:
         added, (rule, radio) = windows.add(tx, wanted), wanted[0]
         outdated = windows.drop_outdated(tx, rule, radio) if isinstance(rule, Passes) else []
@@ -257,7 +256,6 @@ def _store(context: typer.Context, wanted: Sequence[tuple[Rule, Radio]]) -> None
 
 
 def _say_next(context: typer.Context) -> None:
-
     with looking(context) as outlook:
         window = outlook.next_window
     say(

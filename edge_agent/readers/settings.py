@@ -31,19 +31,14 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise BadInput(_explain(path, text, str(error))) from None
+        raise BadInput(_explain(path, error)) from None
     except RecursionError, ValueError:
         raise BadInput(f"{path} holds a value that is too long or nested too deeply") from None
 
 
-def _explain(path: Path, text: str, error: str) -> str:
-    # Before Python 3.14 the line number is only in the message.
-    place = re.search(r" \(at line (\d+), column \d+\)$", error)
-    if place:
-        number, cause = int(place[1]), error[: place.start()]
-    else:
-        number, cause = text.rstrip().count("\n") + 1, error
-    line = text.split("\n")[number - 1][:200]
+def _explain(path: Path, error: tomllib.TOMLDecodeError) -> str:
+    lines = error.doc.rstrip().split("\n")[: error.lineno]
+    number, line, cause = len(lines), lines[-1][:200], error.msg
     if cause.startswith("Cannot overwrite"):
         cause = "this is set twice"
     else:

@@ -99,7 +99,6 @@ def read_windows(path: Path, now: float) -> list[ImportedWindow]:
 
 
 def _calendar_windows(path: Path, text: str, now: float) -> Iterator[ImportedWindow]:
-
     for place, rule, extras in read_calendar(path, text, now):
         fields = {
             field: value

@@ -198,7 +198,7 @@ def _pair_seed(round_: Round, identity: Identity, other: int) -> bytes:
     """It names both seats, or a dropout that copied a member's key would give its seeds away."""
     purpose = b"edge-agent pair mask" + bytes(sorted([round_.seat_of(identity.public), other]))
     derivation = HKDF(hashes.SHA256(), SEED_BYTES, round_.digest, purpose)
-    return derivation.derive(identity.shared_secret(round_.keys[other]))
+    return derivation.derive(identity.opener.shared_secret(round_.keys[other]))
 
 
 def _sign(uploader: int, other: int) -> int:

@@ -21,7 +21,7 @@ ELSEWHERE = ("elsewhere", 9)
 def datagrams(rng, folder):
     """A member's, sealed properly, in the long and short forms, to a hub with data to send."""
     rig = Rig(folder, Quality(64_000, 0.3), rng.random())
-    cipher = Cipher(rig.agent.identity, rig.hub.identity.public)
+    cipher = Cipher(rig.agent.identity.opener, rig.hub.identity.public)
     rig.hub.queue(20_000)
 
     def attempt(plain, bound_to):
@@ -109,7 +109,7 @@ def bundles(rng, folder):
     good = bundle.seal(sender, recipient.public, "update", bytes(200))
 
     def attempt(data):
-        assert bundle.unseal(recipient, sender.public, data) == ("update", bytes(200))
+        assert bundle.unseal(recipient.opener, sender.public, data) == ("update", bytes(200))
         assert data == good
 
     while True:

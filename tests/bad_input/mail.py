@@ -41,7 +41,7 @@ class RecordedFleet(Fleet):
         courier.export(sender, role_of(sender), stick)
         for path in addressed_to(stick, recipient.identity.public.node_id):
             kind, body = bundle.unseal(
-                recipient.identity, sender.identity.public, path.read_bytes()
+                recipient.identity.opener, sender.identity.public, path.read_bytes()
             )
             self.keep(sender, recipient, kind, body)
         tally = courier.take_in(recipient, role_of(recipient), stick)

@@ -11,8 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from edge_agent.agent import enrol as agent_enrol
 from edge_agent.codec import cbor
 from edge_agent.errors import BadInput
+from edge_agent.hub import enrol as hub_enrol
 from edge_agent.node import courier, enrolment, mail, messages
 from edge_agent.node.messages import Model, Opening, Outcome, Outcomes, Period, Schedule
 from edge_agent.roles import role_of
@@ -110,6 +112,19 @@ def test_a_malformed_snapshot_is_reported_like_any_model_that_does_not_fit(bench
     assert courier.take_in(agent, role_of(agent), stick).kinds["model"] == 1
     assert slots(agent)["global"] == 0
     assert len(rows(agent, "outbox", kind="report")) == 1
+
+
+def test_a_request_with_another_exchange_key_shows_in_its_fingerprint(bench):
+    agent, path = bench.home("truck"), bench.folder / "truck.request"
+    agent_enrol.init(agent, "truck", path)
+    good, own = path.read_bytes(), agent.identity.public
+    path.write_bytes(good.replace(own.exchange_key, Identity.generate().public.exchange_key))
+    assert enrolment.read_request(path).lineage.current.fingerprint != own.fingerprint
+    with pytest.raises(BadInput, match="another agent"):
+        bench.enrol(agent)
+    hub_enrol.revoke(bench.hub, "truck")
+    path.write_bytes(good)
+    bench.enrol(agent)
 
 
 def test_a_grant_may_name_many_columns_but_not_lack_its_parts(bench):

@@ -76,7 +76,7 @@ class LightAgent(Node):
 
     def deliver(self, peer_id, bundle_id, data):
         self.received.add(bundle_id)
-        message = messages.decode_kind(*bundle.unseal(self.identity, self.hub, data))
+        message = messages.decode_kind(*bundle.unseal(self.identity.opener, self.hub, data))
         if isinstance(message, messages.Model):
             self.models.append(message)
 

@@ -42,7 +42,7 @@ def test_a_signature_holds_only_for_its_signer_purpose_and_message():
 @pytest.mark.parametrize("body", [b"", b"secret weights" * 1000])
 def test_a_bundle_opens_for_its_recipient_and_shows_only_its_addressing(body):
     data = bundle.seal(AGENT, HUB.public, "update", body)
-    assert bundle.unseal(HUB, AGENT.public, data) == ("update", body)
+    assert bundle.unseal(HUB.opener, AGENT.public, data) == ("update", body)
     assert len(data) == len(body) + bundle.overhead("update")
     header = data[: bundle.HEADER_BYTES]
     assert bundle.addressing(header) == (AGENT.public.node_id, HUB.public.node_id)
@@ -55,29 +55,29 @@ def test_any_change_or_cut_is_refused():
     for at in range(len(data)):
         for damaged in (data[:at], data[:at] + bytes([data[at] ^ 0x80]) + data[at + 1 :]):
             with pytest.raises(TransportError):
-                bundle.unseal(HUB, AGENT.public, damaged)
+                bundle.unseal(HUB.opener, AGENT.public, damaged)
 
 
 def test_the_wrong_recipient_or_sender_is_named():
     data = bundle.seal(AGENT, HUB.public, "update", b"")
     with pytest.raises(TransportError, match="for another node"):
-        bundle.unseal(OTHER, AGENT.public, data)
+        bundle.unseal(OTHER.opener, AGENT.public, data)
     with pytest.raises(TransportError, match=f"from node {AGENT.public.node_id.hex()}"):
-        bundle.unseal(HUB, OTHER.public, data)
+        bundle.unseal(HUB.opener, OTHER.public, data)
 
 
 def test_a_bundle_signed_with_another_key_than_its_senders_is_refused():
     impostor = Identity(OTHER.signing_seed, OTHER.exchange_seed)
     vars(impostor)["public"] = AGENT.public
     with pytest.raises(TransportError, match="signature"):
-        bundle.unseal(HUB, AGENT.public, bundle.seal(impostor, HUB.public, "update", b""))
+        bundle.unseal(HUB.opener, AGENT.public, bundle.seal(impostor, HUB.public, "update", b""))
 
 
 @pytest.mark.parametrize(("start", "cause"), [(b"\x02\x01", "version 2"), (b"\x01\x07", "suite 7")])
 def test_a_newer_format_asks_for_an_upgrade(start, cause):
     data = start + bundle.seal(AGENT, HUB.public, "update", b"")[2:]
     with pytest.raises(TransportError, match=f"{cause}.*upgrade"):
-        bundle.unseal(HUB, AGENT.public, data)
+        bundle.unseal(HUB.opener, AGENT.public, data)
 
 
 def test_limits_on_kind_and_size(monkeypatch):

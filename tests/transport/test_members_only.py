@@ -328,7 +328,7 @@ def test_damaged_datagrams_do_nothing(rig):
 
 def test_nonsense_from_a_member_never_raises_or_delivers(rig):
     rng = random.Random(1)
-    cipher = Cipher(rig.agent.identity, rig.hub.identity.public)
+    cipher = Cipher(rig.agent.identity.opener, rig.hub.identity.public)
     rig.hub.queue(100_000)
     for number in range(3000):
         needs = wire.Needs({0: wire.Gap(3, 9)}, 1, cut_short=False)

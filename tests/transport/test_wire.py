@@ -34,7 +34,7 @@ def test_the_largest_header_fits_the_headroom():
     opening = wire.Opening(wire.CallId(2**48, 2**27), 1e12, 300, 65_000, 3900, 2**60)
     layout = Layout(ID, MAX_BUNDLE_BYTES, 48)
     cargo = wire.Cargo(16_000, layout, Position(layout.blocks - 1, 255), bytes(48))
-    cipher = Cipher(Identity.generate(), Identity.generate().public)
+    cipher = Cipher(Identity.generate().opener, Identity.generate().public)
     datagram = cipher.seal(wire.encode(wire.Message(2**27, True, opening, cargo=cargo)), None)
     assert len(datagram) - 48 <= wire.HEADROOM_BYTES
 

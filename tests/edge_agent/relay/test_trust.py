@@ -79,7 +79,7 @@ def test_what_a_fleet_without_relays_sends_keeps_its_first_shape(bench):
     agent = bench.agent()
     sealed = cbor2.loads((bench.folder / "truck.grant").read_bytes())[3]
     authority = Identity.from_bytes(bench.hub.paths.authority.read_bytes()).public
-    assert len(cbor2.loads(bundle.unseal(agent.identity, authority, sealed)[1])) == 11
+    assert len(cbor2.loads(bundle.unseal(agent.identity.opener, authority, sealed)[1])) == 11
     first = cbor2.dumps([1, b"", 0, b"", "secret", 1.0, 9, 9, 0.5, b""], canonical=True)
     assert messages.encode(messages.decode(Update, first)) == first
 
