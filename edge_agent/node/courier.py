@@ -11,10 +11,11 @@ from edge_agent.node.mail import Desk
 from edge_agent.node.messages import Receipt
 from store import schema
 from store.files import SHARED, make_folder, write_atomically
+from store.transaction import Row, Transaction
 from transport import bundle, courier
 from transport.channel import herald, read_herald
 from transport.errors import TransportError
-from transport.lineage import Lineage
+from transport.lineage import LONGEST_LINEAGE_BYTES, Lineage
 
 _RECEIPTS_REPEATED = 256
 _EXPORTED = "a courier has a copy"
@@ -88,16 +89,27 @@ def take_in(home: Home, desk: Desk, media: Path) -> Tally:
 
 
 def _take_file(home: Home, desk: Desk, path: Path) -> str:
-    if path.stat().st_size > bundle.MAX_BUNDLE_BYTES:
+    """A stranger's file costs only its header, however large it is."""
+    is_keys = path.stem.endswith("-keys")
+    if path.stat().st_size > (LONGEST_LINEAGE_BYTES if is_keys else bundle.MAX_BUNDLE_BYTES):
         raise BadInput("it is too large to be a bundle")
-    data = path.read_bytes()
+    with path.open("rb") as file:
+        header = file.read(bundle.HEADER_BYTES)
+        sender_id = ((is_keys and read_herald(header)) or bundle.addressing(header))[0]
+        with home.read() as tx:
+            _sender(tx, sender_id)
+        file.seek(0)
+        data = file.read()
     with home.write() as tx:
-        heralded = read_herald(data) if path.stem.endswith("-keys") else None
-        peer = mail.member(tx, (heralded or bundle.addressing(data))[0])
-        if peer is None:
-            raise BadInput("its sender is not enrolled here, or was revoked")
-        if heralded:
+        peer = _sender(tx, sender_id)
+        if is_keys and (heralded := read_herald(data)):
             return _KEY_CHANGE if keys.follow(home, tx, peer, heralded[1]) else ""
         if kind := mail.take_in(home, tx, desk, peer, data, "courier"):
             tx.update(schema.peers, {"node_id": peer.node_id}, last_contact_at=home.clock().wall)
         return kind
+
+
+def _sender(tx: Transaction, node_id: bytes) -> Row:
+    if (peer := mail.member(tx, node_id)) is None:
+        raise BadInput("its sender is not enrolled here, or was revoked")
+    return peer

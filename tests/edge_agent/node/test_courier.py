@@ -1,4 +1,6 @@
+import os
 import shutil
+import tracemalloc
 
 from edge_agent.hub import enrol
 from edge_agent.node import courier, emcon
@@ -7,6 +9,9 @@ from edge_agent.steering import steer_bundle
 from scheduler.emcon import SILENT
 from store.outbox import State
 from tests.support import rows, settle, slots, train, weights
+from transport import bundle
+from transport.courier import place
+from transport.identity import Identity
 
 
 def export(home, stick):
@@ -100,3 +105,21 @@ def test_a_member_cannot_read_another_s_bundle_nor_a_revoked_one_contribute(benc
     enrol.revoke(bench.hub, "truck")
     assert "revoked" in bench.carry(agent, bench.hub).faults[0]
     assert len(rows(bench.hub, "updates")) == 1
+
+
+def test_a_stranger_s_large_file_is_refused_unread(bench, tmp_path):
+    hub = bench.hub.identity.public
+    for name in "00000001", "0-keys":
+        path = place(tmp_path, bytes(8), hub.node_id, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(bundle.seal(Identity.generate(), hub, "update", b""))
+        os.truncate(path, 200_000_000)
+    tracemalloc.start()
+    try:
+        keys, update = take_in(bench.hub, tmp_path).faults
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert "too large" in keys
+    assert "not enrolled" in update
+    assert peak < 50_000_000
