@@ -1,7 +1,9 @@
 import hashlib
 import json
 import zlib
+from contextlib import suppress
 from dataclasses import replace
+from itertools import filterfalse
 
 import pytest
 from cryptography.hazmat.primitives.serialization import Encoding
@@ -91,9 +93,15 @@ def test_parts_that_are_cut_padded_missing_or_misnamed_are_refused(chip):
 
 def test_evidence_that_is_cut_padded_or_altered_is_refused(chip):
     evidence = envelope(chip).pack()
-    # The five last bytes are zlib's checksum, and before it bits that may be padding.
-    places = [*range(0, len(evidence) - 5, 13), *range(len(evidence) - 4, len(evidence))]
-    for broken in (*flips(evidence, places), *(evidence[:at] for at in places), evidence + b"\0"):
+    places = [*range(0, len(evidence), 13), *range(len(evidence) - 4, len(evidence))]
+
+    def is_unchanged(flipped):
+        """A flip may hit padding, or point zlib at another copy of the same bytes."""
+        with suppress(zlib.error):
+            return (flipped[0], zlib.decompress(flipped[1:])) == (1, zlib.decompress(evidence[1:]))
+
+    altered = filterfalse(is_unchanged, flips(evidence, places))
+    for broken in (*altered, *(evidence[:at] for at in places), evidence + b"\0"):
         with refused():
             check(chip, broken)
 
