@@ -21,6 +21,7 @@ from scheduler.windows import Once, Rule
 
 MAX_PER_DAY = 288
 MAX_OCCURRENCES = 200_000  # of one event, from its first to a year from now
+MAX_TOTAL_OCCURRENCES = 2_000_000  # of a file, which are all counted off and kept in memory
 MAX_OVERLAPPING = 100
 MAX_RECURRING_EVENTS = 200
 MAX_RECURRING_CHARACTERS = 4_000_000  # as stored, where each has a copy of its zones and overrides
@@ -31,6 +32,7 @@ MAX_RULES = 4  # of one event
 MAX_RULE_CHARACTERS = 2000
 MAX_ZONE_RULES = 500
 YEAR = 366 * DAY
+_YEARS_FOLLOWED = 100
 _TRIAL_YEAR = 9985  # From here, dateutil soon reaches its last year.
 _MOST_TRIAL_CHANGES = 100
 
@@ -57,7 +59,7 @@ def read_calendar(path: Path, text: str, now: float) -> Iterator[tuple[str, Rule
 
     with _located(path, "time zones"):
         _check_zones([zone for whole in calendars for zone in whole.walk("VTIMEZONE")])
-    recurring = stored = 0
+    recurring, stored, occurrences = 0, 0, 0.0
     for whole in calendars:
         zones = {str(zone.get("TZID")): zone for zone in whole.walk("VTIMEZONE")}
         groups: dict[object, list[Any]] = {}
@@ -71,6 +73,13 @@ def read_calendar(path: Path, text: str, now: float) -> Iterator[tuple[str, Rule
                     rule = _rule(whole, zones, events, summary, now)
                 if isinstance(rule, Calendar):
                     recurring, stored = recurring + 1, stored + len(rule.text)
+                    for recurrence in _all(events[0], "RRULE"):
+                        occurrences += _occurrences(recurrence, events[0], now)
+                if occurrences > MAX_TOTAL_OCCURRENCES:
+                    raise BadInput(
+                        f"{path} has events that repeat more than {MAX_TOTAL_OCCURRENCES:,} "
+                        "times in all by next year; give them a later DTSTART"
+                    )
                 if stored > MAX_RECURRING_CHARACTERS:
                     raise BadInput(f"{path} has too many exceptions to its recurring events")
                 if recurring > MAX_RECURRING_EVENTS:
@@ -128,15 +137,14 @@ def _rule(
         return None
     for event in events:
         _check_event(event)
-    first = timestamp(main.start)
-    horizon = first + 100 * YEAR
-    for recurrence in _all(main, "RRULE"):
-        horizon = min(horizon, _horizon(recurrence, main, now))
     if len(events) == 1 and "RRULE" not in main and "RDATE" not in main:
         # Its times already carry their zones, so these are not copied for each of thousands.
         alone = recurring_ical_events.of(_essentials(whole, {}, events))
         opening = event_spans(alone.at(main.start))
         return Once(*opening[0]) if opening else None
+    horizon = _horizon(main, now)
+    for override in events[1:]:
+        _check_override(override, timestamp(main.start), horizon)
     text = str(_essentials(whole, zones, events).to_ical().decode())
     # Expanding the first occurrence brings out here what would fail later in the daemon.
     event_spans(series(text).at(main.start))
@@ -164,6 +172,13 @@ def _check_event(event: Any) -> None:
     cancelled = str(event.get("STATUS", "")).upper() == "CANCELLED"
     if not cancelled and timestamp(event.end) <= timestamp(event.start):
         raise ValueError("it needs a DTEND after its DTSTART, or a DURATION")
+
+
+def _check_override(event: Any, first: float, horizon: float) -> None:
+    """The library may count off occurrences as far as the one that it names, or has moved."""
+    named = timestamp(event["RECURRENCE-ID"].dt)
+    if named > horizon or named - timestamp(event.start) > horizon - first:
+        raise ValueError("an exception's RECURRENCE-ID is too far ahead")
 
 
 def _check_pace(recurrence: Any) -> None:
@@ -219,20 +234,45 @@ def _essentials(whole: Any, zones: dict[str, Any], events: list[Any]) -> Any:
     return kept
 
 
-def _horizon(recurrence: Any, event: Any, now: float) -> float:
-    """How far a recurrence can be followed in little time. Refuses one that can't be."""
-    first, per_day = timestamp(event.start), _per_day(recurrence)
-    if per_day * (timestamp(event.end) - first) / DAY > MAX_OVERLAPPING * max(1, per_day / 24):
-        raise ValueError("it lasts far longer than the time between its occurrences")
-    horizon = first + MAX_OCCURRENCES / per_day * DAY
-    needed = min([now + YEAR, *map(timestamp, recurrence.get("UNTIL", []))])
-    if horizon < needed and not 0 < recurrence.get("COUNT", [0])[0] <= MAX_OCCURRENCES:
+def _horizon(event: Any, now: float) -> float:
+    """How far an event can be followed in little time. Refuses one that goes on past that soon."""
+    first, rules = timestamp(event.start), _all(event, "RRULE")
+    busiest = max(map(_per_day, rules), default=1.0)
+    horizon = first + min(_YEARS_FOLLOWED * YEAR, MAX_OCCURRENCES / busiest * DAY)
+    for recurrence in rules:
+        _check_recurrence(recurrence, event)
+    listed = (timestamp(each) for value in _all(event, "RDATE") for each in _moments(value))
+    if horizon < now + YEAR and (
+        any(moment > horizon for moment in listed)
+        or any(_goes_past(recurrence, event.start, horizon) for recurrence in rules)
+    ):
         raise ValueError(
-            f"it repeats more than {MAX_OCCURRENCES:,} times by next year; give it a later DTSTART"
+            f"by next year it goes on for more than {_YEARS_FOLLOWED} years or "
+            f"{MAX_OCCURRENCES:,} occurrences; give it a later DTSTART"
         )
+    return horizon
+
+
+def _check_recurrence(recurrence: Any, event: Any) -> None:
+    days, per_day = (timestamp(event.end) - timestamp(event.start)) / DAY, _per_day(recurrence)
+    if per_day * days > MAX_OVERLAPPING * max(1, per_day / 24):
+        raise ValueError("it lasts far longer than the time between its occurrences")
     if next(_trial(recurrence, event.start), None) is None:
         raise ValueError(f"its RRULE, {recurrence.to_ical().decode()}, matches no date")
-    return horizon
+
+
+def _goes_past(recurrence: Any, start: date, horizon: float) -> bool:
+    if "UNTIL" in recurrence or "COUNT" not in recurrence:
+        return all(timestamp(until) > horizon for until in recurrence.get("UNTIL", []))
+    moments = rrulestr(recurrence.to_ical().decode(), dtstart=start)
+    return any(timestamp(moment) > horizon for moment in moments)
+
+
+def _occurrences(recurrence: Any, event: Any, now: float) -> float:
+    """At most how many there are by next year."""
+    last = min([now + YEAR, *map(timestamp, recurrence.get("UNTIL", []))])
+    paced = _per_day(recurrence) * max(0, last - timestamp(event.start)) / DAY
+    return float(min([paced, *(count for count in recurrence.get("COUNT", []) if count > 0)]))
 
 
 def _per_day(recurrence: Any) -> float:

@@ -124,6 +124,11 @@ def _files(folder):
     yield "a long rule", calendar(EVENT(positions)), "longer than"
     override = EVENT("UID:a\nRECURRENCE-ID:20270326T020000Z\nRRULE:FREQ=SECONDLY\n")
     yield "an override each second", calendar(EVENT("UID:a\n") + override), "times a day"
+    hourly = EVENT("UID:a\nRRULE:FREQ=HOURLY\n")
+    moved = EVENT("UID:a\nRECURRENCE-ID;RANGE=THISANDFUTURE:90000326T020000Z\n")
+    yield "an exception in the year 9000", calendar(hourly + moved), "too far ahead"
+    old = EVENT("RRULE:FREQ=HOURLY\n").replace(":2027", ":2007")
+    yield "many old hourly events", calendar(old * 200), "times in all"
     in_zone = EVENT("").replace(":20270326T020000Z", ";TZID=Odd:90000326T020000")
     yield "a zone that changes daily", calendar(ZONE("BYDAY=MO,TU,WE,TH") + in_zone), "yearly"
     yield "a zone that never does", calendar(ZONE("BYMONTH=2;BYMONTHDAY=30") + in_zone), "yearly"

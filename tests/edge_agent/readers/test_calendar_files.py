@@ -7,6 +7,7 @@ from scheduler.windows import Once, rule_from_json, rule_to_json
 
 NOW = parse_time("2027-03-01", 0)
 TIMES = "DTSTART:20270326T020000Z DURATION:PT20M"
+RARE = "DTSTART:20200101T020000Z DURATION:PT1M RRULE:FREQ=MINUTELY;INTERVAL=5;BYHOUR=2;BYMINUTE=0"
 SHIP_ZONE = (
     "BEGIN:VTIMEZONE TZID:Ship BEGIN:STANDARD DTSTART:19700101T000000 "
     "TZOFFSETFROM:+0300 TZOFFSETTO:+0300 END:STANDARD END:VTIMEZONE"
@@ -72,6 +73,11 @@ def test_an_endless_event_is_still_there_years_later(write):
     assert starts(path, "2040-06-01", "2040-06-02") == ["06-01 02:00Z", "06-01 14:00Z"]
 
 
+@pytest.mark.parametrize("end", ["COUNT=3", "UNTIL=20200103T020000Z"])
+def test_a_busy_event_that_ended_long_ago_is_kept(write, end):
+    assert len(starts(write(calendar(f"{RARE};{end}")), "2020-01-01", "2021-01-01")) == 3
+
+
 def test_copies_that_share_a_uid_are_all_kept(write):
     text = calendar(f"UID:a {TIMES}", f"UID:a {TIMES.replace('26T', '27T')}")
     assert starts(write(text)) == ["03-26 02:00Z", "03-27 02:00Z"]
@@ -99,6 +105,9 @@ def test_a_second_export_gives_the_same_rule(write):
         (f"{TIMES} RRULE:FREQ=SOMETIMES", "RRULE cannot be read"),
         (f"{TIMES} RRULE:FREQ=HOURLY;BYMONTH=2;BYMONTHDAY=30", "matches no date"),
         ("DTSTART:19700101T000000Z DURATION:PT1M RRULE:FREQ=HOURLY", "later DTSTART"),
+        ("DTSTART:19000101T000000Z DURATION:PT1M RRULE:FREQ=DAILY", "later DTSTART"),
+        ("DTSTART:19000101T000000Z DURATION:PT1M RDATE:20270326T020000Z", "later DTSTART"),
+        (f"{RARE};COUNT=5000", "later DTSTART"),
         ("DTSTART:20270326T020000Z DURATION:P900D RRULE:FREQ=HOURLY", "lasts far longer"),
     ],
 )
