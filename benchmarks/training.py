@@ -4,7 +4,7 @@ Ours is what the command reports for a whole run in a new worker process: sampli
 disk, clipping, cryptographic noise and the update. The other two step on one batch in memory, and
 Opacus draws its noise with `torch.randn`. Each contender has a process of its own, so that none
 inherits another's heap. They take turns, and the figure is the median turn. The output is a
-Markdown table.
+Markdown table. All three use a GPU where torch sees one.
 """
 
 import argparse
@@ -35,6 +35,7 @@ from edge_agent.hub import enrol as hub_enrol
 from edge_agent.node.home import Home
 from edge_agent.steering import change_setting
 from edge_agent.tiers import Tier
+from edge_agent.training.gpu.placing import best_device
 from edge_agent.worker import recipes
 
 TURN_SECONDS = 0.5
@@ -73,7 +74,7 @@ Timer = Callable[[], float]
 def make_step(model: nn.Module, inputs: Tensor, targets: Tensor, opacus_mode: str | None) -> Step:
     loss = nn.CrossEntropyLoss()
     if opacus_mode is not None and not ModuleValidator.is_valid(model):
-        model = ModuleValidator.fix(model)  # It has an LSTM of its own.
+        model = ModuleValidator.fix(model).to(inputs.device)  # It has an LSTM of its own.
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.01)
     if opacus_mode is not None:
         model, optimizer, *rest = PrivacyEngine(accountant="rdp").make_private(
@@ -103,22 +104,24 @@ def step_seconds(step: Step, seconds: float, timer: Timer) -> float:
     while not steps or timer() - start < seconds:
         step()
         steps += 1
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return (timer() - start) / steps
 
 
 def fastest(workload: Workload, modes: list[str | None], timer: Timer) -> tuple[str, Step]:
     """The best of the given Opacus modes, in the better memory layout."""
-    inputs, targets = workload.records(workload.batch_size)
+    inputs, targets = (each.to(best_device()) for each in workload.records(workload.batch_size))
     layouts = [torch.contiguous_format] + [torch.channels_last] * (inputs.dim() == 4)
     trials = []
     for mode, layout in product(modes, layouts):
         name = f"{mode}, channels last" if layout == torch.channels_last else str(mode)
-        model, laid_out = workload.build(), inputs
+        model, laid_out = workload.build().to(inputs.device), inputs
         if layout == torch.channels_last:
             model, laid_out = model.to(memory_format=layout), inputs.to(memory_format=layout)
         try:
             step = make_step(model, laid_out, targets, mode)
-            step()
+            step_seconds(step, 0, timer)
         except (RuntimeError, NotImplementedError) as error:
             print(f"  (Opacus {name} fails: {str(error).splitlines()[0][:70]})", file=sys.stderr)
             continue
@@ -138,19 +141,19 @@ def contend(
         pipe.send(WORKLOADS[name].batch_size / step_seconds(step, TURN_SECONDS, timer))
 
 
-def make_agent(folder: Path, name: str, threads: int, records: int) -> Path:
+def make_agent(folder: Path, name: str, options: argparse.Namespace) -> Path:
     workload, recipe, data = WORKLOADS[name], folder / "recipe.py", folder / "records.npz"
     recipe.write_text(RECIPE.format(folder=str(Path(__file__).resolve().parent), name=name))
-    inputs, targets = workload.records(records)
+    inputs, targets = workload.records(options.records)
     np.savez(data, x=inputs.numpy(), y=targets.numpy())
     hub, agent = Home(folder / "hub"), Home(folder / "agent")
-    training = {"batch_size": workload.batch_size, "steps": workload.steps}
+    training = {"batch_size": workload.batch_size, "steps": options.steps or workload.steps}
     recipes.found(hub, recipe, {"training": training})
     agent_enrol.init(agent, "agent", folder / "request")
     hub_enrol.enrol(hub, [folder / "request"], folder)
     recipes.join(agent, folder / "agent.grant", recipe)
     recipes.add_data(agent, recipes.learner_of(agent), data, Tier.UNCLASSIFIED)
-    change_setting(agent, "resources.threads", str(threads))
+    change_setting(agent, "resources.threads", str(options.threads))
     return agent.paths.folder
 
 
@@ -185,7 +188,7 @@ def measure(name: str, options: argparse.Namespace) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         # In a child, since the contenders must fork from a process whose allocator is untouched.
         with context.Pool(1) as pool:
-            home = pool.apply(make_agent, (Path(folder), name, options.threads, options.records))
+            home = pool.apply(make_agent, (Path(folder), name, options))
         if not all(each.requires_grad for each in WORKLOADS[name].build().parameters()):
             figures["first_run"] = our_rate(home, options)
         turns = [(*map(turn, pipes), our_rate(home, options)) for _ in range(options.turns)]
@@ -215,6 +218,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(WORKLOADS))
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--records", type=int, default=4096, help="that the agent holds")
+    parser.add_argument("--steps", type=int, help="in a run; the default suits a CPU")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
@@ -240,7 +244,7 @@ def main() -> None:
             if len(standard) > 1:
                 print_row(f"**Geometric mean of those {len(standard)}**", *[""] * 5, *cells)
     if options.json:
-        method = {key: getattr(options, key) for key in ("threads", "records", "cpu_time")}
+        method = {key: getattr(options, key) for key in ("threads", "records", "steps", "cpu_time")}
         options.json.write_text(json.dumps(method | {"models": rows, "mean": means}, indent=2))
 
 

@@ -1,7 +1,6 @@
 """DP-SGD. Records reach the weights here and nowhere else, clipped and under noise."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -13,10 +12,9 @@ from edge_agent.privacy.randomness import Randomness
 from edge_agent.training import weights
 from edge_agent.training.clipping import Clipper
 from edge_agent.training.feeding import Batch
+from edge_agent.training.noise import noise_for_steps
 from store.transaction import Row
 
-_NOISE_AT_ONCE = 1 << 17
-_ALIGNMENT = 16
 # Among fewer values, chance would often point straight back.
 _FEWEST_COMPARED, _VALUES_COMPARED = 12, 4096
 
@@ -42,13 +40,15 @@ class PrivateDescent:
         self._change = torch.from_numpy(np.array(progress)).to(start.device)
         shaped = (weights.shaped_like(parameters, flat) for flat in (start, self._change))
         self._weights = list(zip(parameters, *shaped, strict=True))
-        self._noise = _noise(randomness, len(start), run.noise_multiplier * run.clip_norm)
+        deviation = run.noise_multiplier * run.clip_norm
+        self._noise = noise_for_steps(randomness, len(start), deviation, start.device)
+        clipper.expect(run.expected_batch)
 
     def step(self) -> None:
         run = self._run
         for weight, start, change in self._weights:
             torch.add(start, change, out=weight.detach())
-        total = next(self._noise).to(self._change.device)
+        total = next(self._noise)
         for inputs, targets in self._sample():
             self._clipper.add_clipped_sum(total, inputs, targets, run.clip_norm)
         self._brake_if_bouncing(total)
@@ -73,11 +73,3 @@ class PrivateDescent:
         if self._last is not None and rates.are_opposed(sample, self._last, errors=4):
             self._rate /= 2
         self._last = sample
-
-
-def _noise(randomness: Randomness, count: int, deviation: float) -> Iterator[Tensor]:
-    """New noise for each step. A small model's is drawn for several, to share a fixed cost."""
-    width = math.ceil(count / _ALIGNMENT) * _ALIGNMENT
-    steps = max(1, _NOISE_AT_ONCE // width)
-    while True:
-        yield from randomness.normal(steps * width, deviation).view(steps, width)[:, :count]

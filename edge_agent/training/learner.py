@@ -21,6 +21,7 @@ from edge_agent.training.datasets import Dataset
 from edge_agent.training.descent import PrivateDescent
 from edge_agent.training.feeding import SYNTHETIC_RECORDS, Batch, Feeder, evaluating
 from edge_agent.training.forms import Form
+from edge_agent.training.gpu.placing import place
 from edge_agent.training.recipe import Recipe
 from edge_agent.training.routes import Route, Router
 from edge_agent.training.sources import joined, map_small
@@ -54,7 +55,7 @@ class RecipeLearner:
         self.model = recipe.build()
         weights.require_same(self.model, layout)
         weights.load_frozen(self.model, layout, frozen)
-        self.model.to("cuda" if torch.cuda.is_available() else "cpu")
+        place(self.model)
         self._router = Router(recipe, self.model, layout)
 
     def examine(self, stocks: Sequence[Stock]) -> tuple[Route, Clipper]:
@@ -107,6 +108,7 @@ class RecipeLearner:
     ) -> Floats:
         (route, clipper), total = self.examine([stock]), torch.zeros(len(values))
         weights.load_weights(list(weights.trainable(self.model).values()), torch.from_numpy(values))
+        clipper.expect(len(positions))
         for inputs, targets in route.sources[0].batches(np.sort(positions)):
             total -= clipper.clipped_sum(inputs, targets, clip_norm).cpu()
         step: Floats = total.div_(len(positions)).numpy()

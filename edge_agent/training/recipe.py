@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from edge_agent.errors import BadInput
 from edge_agent.readers.text import read_text
+from edge_agent.training.gpu.placing import raise_if_machine_fault
 
 _MODULE = "edge_agent_recipe"
 _LONGEST = 10_000_000
@@ -51,7 +52,7 @@ class Recipe:
     def build(self, seed: int = 0) -> nn.Module:
         # Seeded, so that anything random outside the state dict is the same on every node.
         with self.blamed("failed in build_model()"), torch.random.fork_rng([]):
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)  # not the GPU's, which dropout goes on to use
             model = self._module.build_model()
         if not isinstance(model, nn.Module):
             raise BadInput(f"build_model() returned {type(model).__name__}, not a torch.nn.Module")
@@ -68,9 +69,10 @@ class Recipe:
         """Turn an error in the user's code into one line that names where it happened."""
         try:
             yield
-        except BadInput, MemoryError:
+        except BadInput:
             raise
         except (Exception, SystemExit) as error:
+            raise_if_machine_fault(error)
             frames = traceback.extract_tb(error.__traceback__)
             lines = [frame.lineno for frame in frames if frame.filename == self.origin]
             where = f", line {lines[-1]}," if lines else ""

@@ -17,8 +17,10 @@ from edge_agent.node.guest import KEY_BYTES, Guest
 from edge_agent.node.home import Home
 from edge_agent.worker.jobs import Jobs
 from scheduler.units import format_size
+lazy from edge_agent.training.gpu.placing import is_gpu_fault
 
 _WATCH_SECONDS = 0.05
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def main() -> None:
@@ -26,6 +28,7 @@ def main() -> None:
     home = Home(Path(folder))
     if guest:  # Its key comes through a pipe, since a command line can be read and logged.
         home.guest = Guest(os.read(0, KEY_BYTES), guest["recipe"] and Path(guest["recipe"]))
+        os.environ.update(_NO_GPU)  # A GPU's memory lies outside the attested machine.
     # Importing torch makes a million lasting objects, which the collector would walk many times.
     gc.set_threshold(100_000)
     # Whatever a recipe prints goes to the error stream, and cannot spoil the answer.
@@ -51,10 +54,20 @@ def main() -> None:
         disk.sweep(home)
         answer(result=getattr(Jobs(home), job)(**arguments))
     except Exception as error:
+        if "torch" in sys.modules and is_gpu_fault(error):
+            _start_again_on_the_cpu(error, answers)
         if (failure := as_failure(error)) is None:
             traceback.print_exc()
             failure = Failure(f"the worker failed: {type(error).__name__}: {error}")
         answer(error=str(failure), status=failure.exit_status)
+
+
+def _start_again_on_the_cpu(error: Exception, answers: int) -> NoReturn:
+    """As a new program, since some faults leave torch unusable. Every job survives a crash."""
+    cause = str(error).strip().partition("\n")[0]
+    print(f"Working on the CPU, because the GPU failed: {cause}", file=sys.stderr, flush=True)
+    os.dup2(answers, 1)
+    os.execve(sys.executable, sys.orig_argv, os.environ | _NO_GPU)
 
 
 def _resident_bytes() -> int:

@@ -84,6 +84,7 @@ def _training(home: Home, learner: RecipeLearner, figures: dict[str, Any]) -> It
     inputs, targets = feeder.synthetic(min(batch, _RECORDS_TIMED))
     if route.split:
         inputs = route.split.backbone(inputs)
+    clipper.expect(len(inputs))
     for _ in range(2):  # The first pass warms up.
         began = home.clock().uptime
         clipper.clipped_sum(inputs, targets, 1.0).cpu()
@@ -93,7 +94,8 @@ def _training(home: Home, learner: RecipeLearner, figures: dict[str, Any]) -> It
     figures["run_seconds"] = measured or step * settings.training.steps
     basis = "as measured" if measured else "not counting start-up and reading"
     basis += ", once the features are kept" * bool(route.split and not measured)
-    yield "run", True, f"A run takes about {format_duration(figures['run_seconds'])}, {basis}."
+    run = "A run on the GPU" if inputs.is_cuda else "A run"
+    yield "run", True, f"{run} takes about {format_duration(figures['run_seconds'])}, {basis}."
 
 
 def _link(home: Home, figures: dict[str, Any]) -> Iterator[Finding]:

@@ -14,14 +14,19 @@ from edge_agent.errors import BadInput
 from edge_agent.training.clipping.allocator import keep_freed_memory
 from edge_agent.training.clipping.chain import Chain
 from edge_agent.training.clipping.clipper import (
-    OUT_OF_MEMORY,
     Clipper,
     gradient_of_record,
     trainable,
 )
 from edge_agent.training.clipping.gradients import Gradients, bytes_held
 from edge_agent.training.clipping.one_pass import RecordLoss, gradients_in_one_pass
-from edge_agent.training.clipping.state import Snapshot, draws_randomness, python_random_state
+from edge_agent.training.clipping.padded import Path
+from edge_agent.training.clipping.state import (
+    Snapshot,
+    draws_randomness,
+    own_randomness,
+    python_random_state,
+)
 from edge_agent.training.clipping.tracing import Trace
 from edge_agent.training.clipping.validate import (
     Loss,
@@ -29,10 +34,11 @@ from edge_agent.training.clipping.validate import (
     set_training_mode,
     validate,
 )
+from edge_agent.training.gpu.placing import raise_if_machine_fault
 
 _CPU_CHUNK_BYTES = 64 << 20  # smaller chunks lose more to Python than they gain from the cache
 _CHAIN_CHUNK_BYTES = 16 << 20
-_GPU_CHUNK_BYTES = 512 << 20
+_CHUNKS_IN_A_GPU = 16
 _KINK_ERROR = 0.05
 
 
@@ -46,8 +52,7 @@ def choose_clipper(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor
         raise ValueError("checking a model takes at least two synthetic records")
     set_training_mode(model)
     keep_freed_memory()
-    devices = [inputs.device] if inputs.device.type == "cuda" else []
-    with torch.random.fork_rng(devices), torch.enable_grad():
+    with own_randomness(inputs.device), torch.enable_grad():
         record_loss = validate(model, loss, inputs, targets)
         snapshot = Snapshot(model)
         try:
@@ -60,12 +65,14 @@ def choose_clipper(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor
         except BadInput:
             raise
         except Exception as error:
+            raise_if_machine_fault(error)
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
             return Clipper(model, record_loss, (inputs, targets), chunk_records=None, reason=reason)
         finally:
             snapshot.restore()
     budget = _CHAIN_CHUNK_BYTES if chain else _CPU_CHUNK_BYTES
-    budget = budget if inputs.is_cpu else _GPU_CHUNK_BYTES
+    if inputs.is_cuda:
+        budget = torch.cuda.get_device_properties(inputs.device).total_memory // _CHUNKS_IN_A_GPU
     # Every chunk reads all the weights, so a large model needs large chunks.
     budget = max(budget, 4 * sum(parameter.nbytes for parameter in model.parameters()))
     return Clipper(
@@ -105,9 +112,8 @@ def _find_chain(
         chain = Chain.of(trace, model, target)
         snapshot.restore()
         _compare_paths(model, record_loss, chain.without_dropout().gradients, inputs, targets)
-    except OUT_OF_MEMORY:
-        raise
-    except Exception:
+    except Exception as error:
+        raise_if_machine_fault(error)
         return None
     return chain
 
@@ -115,7 +121,7 @@ def _find_chain(
 def _compare_paths(
     model: nn.Module,
     record_loss: RecordLoss,
-    path: Callable[[Tensor, Tensor], dict[int, Gradients]],
+    path: Path,
     inputs: Tensor,
     targets: Tensor,
 ) -> None:

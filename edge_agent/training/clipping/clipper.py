@@ -2,17 +2,19 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from edge_agent.errors import BadInput
 from edge_agent.training.clipping.chain import Chain
-from edge_agent.training.clipping.gradients import Gradients, Whole
+from edge_agent.training.clipping.gradients import Gradients, Whole, add_clipped, squared_norms
 from edge_agent.training.clipping.one_pass import RecordLoss, gradients_in_one_pass
+from edge_agent.training.clipping.padded import PaddedChunk, Path
 from edge_agent.training.clipping.state import Snapshot
+from edge_agent.training.gpu.placing import raise_if_machine_fault
 from edge_agent.training.weights import shaped_like
 
 log = logging.getLogger(__name__)
@@ -20,7 +22,7 @@ log = logging.getLogger(__name__)
 ONE_PASS = "one pass"
 ONE_AT_A_TIME = "one record at a time"
 
-OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
+_USUAL_BATCH = 64
 
 
 class Clipper:
@@ -45,6 +47,7 @@ class Clipper:
         self.reason = reason  # why the fast path is not in use
         self.chunk_records = chunk_records
         self.chain = chain  # a shorter way through one pass, for records like the example
+        self.pads = example[0].is_cuda
         self.dropped = 0
         self._model = model
         self._record_loss = record_loss
@@ -52,9 +55,16 @@ class Clipper:
         self._parameters = trainable(model)
         self._modes = [(module, module.training) for module in model.modules()]
         self._snapshot = Snapshot(model)
+        self._example = example
+        self._most_expected = _USUAL_BATCH
+        self._padded: dict[tuple[bool, int], PaddedChunk] = {}
         self._example_form = _form(*example)
         self._known_forms = {self._example_form}
         self._warned = False
+
+    def expect(self, records: float) -> None:
+        """Size padded chunks for Poisson batches of this mean, which must be public."""
+        self._most_expected = math.ceil(records + 3 * math.sqrt(records))
 
     def clipped_sum(self, inputs: Tensor, targets: Tensor, clip_norm: float) -> Tensor:
         """The flat float32 sum of the records' gradients, each at most `clip_norm` long."""
@@ -74,26 +84,32 @@ class Clipper:
             raise ValueError(f"{count} inputs do not match {len(targets)} targets")
         if count == 0:
             return
-        totals = shaped_like(self._parameters, flat)
-        pending = _split(inputs, targets, math.ceil(count / (self.chunk_records or count)))
         for module, training in self._modes:  # the caller may have evaluated in between
             if module.training != training:  # reading is much cheaper than Module.__setattr__
                 module.training = training
         if (form := _form(inputs, targets)) not in self._known_forms:
             self._check_form(inputs, targets)
-        chain = self.chain if form == self._example_form else None
-        one_pass = chain.gradients if chain else self._try_one_pass
+        totals = shaped_like(self._parameters, flat)
+        if not (size := self.chunk_records):
+            self._add_one_at_a_time(inputs, targets, totals, clip_norm)
+            return
+        is_usual = form == self._example_form
+        path = self.chain.gradients if self.chain and is_usual else self._one_pass
+        if self.pads and is_usual:
+            size = math.ceil(self._most_expected / math.ceil(self._most_expected / size))
+            add = partial(self._add_padded, self._padded_chunk(path, size), flat)
+        else:
+            add = partial(self._add_unpadded, path, totals)
+        pending = _split(inputs, targets, math.ceil(count / size))
         while pending:
             chunk = pending.pop(0)
-            records, labels = (t.detach().to(flat.device, copy=self._copy_records) for t in chunk)
-            if (gradients := one_pass(records, labels)) is not None:
-                self._add_clipped(gradients, totals, clip_norm)
-            elif self.chunk_records and len(records) > 1:
+            if add(*chunk, clip_norm):
+                continue
+            if len(chunk[0]) > 1:
                 # The paths round differently, so a bad record must not decide its neighbours' path.
                 pending += _split(*chunk, 2)
             else:
                 self._add_one_at_a_time(*chunk, totals, clip_norm)
-            del gradients  # the next chunk reuses this memory
 
     def _check_form(self, inputs: Tensor, targets: Tensor) -> None:
         """Fail on a shape or type that would drop every record, without looking at any."""
@@ -102,6 +118,7 @@ class Clipper:
         try:
             self._record_loss(*blank)
         except Exception as error:
+            raise_if_machine_fault(error)
             raise BadInput(
                 f"the model cannot take {inputs.dtype} records of shape {list(inputs.shape[1:])} "
                 f"with {targets.dtype} labels of shape {list(targets.shape[1:])} ({error}); "
@@ -111,18 +128,38 @@ class Clipper:
             self._snapshot.restore()
         self._known_forms.add(_form(inputs, targets))
 
-    def _try_one_pass(self, inputs: Tensor, targets: Tensor) -> dict[int, Gradients] | None:
-        if self.chunk_records is None:
-            return None
+    def _one_pass(self, inputs: Tensor, targets: Tensor) -> dict[int, Gradients]:
         try:
             with torch.enable_grad():
                 return gradients_in_one_pass(self._record_loss, self._parameters, inputs, targets)
-        except OUT_OF_MEMORY:
-            raise
-        except Exception:
-            return None  # one bad record, such as a label out of range, fails its whole chunk
         finally:
             self._snapshot.restore()
+
+    def _padded_chunk(self, path: Path, size: int) -> PaddedChunk:
+        if (key := (self.chain is None, size)) not in self._padded:
+            self._padded.clear()
+            self._padded[key] = PaddedChunk(path, self._parameters, self._example, size)
+        return self._padded[key]
+
+    def _add_padded(
+        self, chunk: PaddedChunk, flat: Tensor, inputs: Tensor, targets: Tensor, clip_norm: float
+    ) -> bool:
+        if (found := _unless_it_fails(chunk.clipped_sum, inputs, targets, clip_norm)) is not None:
+            flat.add_(found)
+        return found is not None
+
+    def _add_unpadded(
+        self,
+        path: Path,
+        totals: Sequence[Tensor],
+        inputs: Tensor,
+        targets: Tensor,
+        clip_norm: float,
+    ) -> bool:
+        own = (t.detach().to(totals[0].device, copy=self._copy_records) for t in (inputs, targets))
+        if (gradients := _unless_it_fails(path, *own)) is not None:
+            self._add_clipped(gradients, totals, clip_norm)
+        return gradients is not None
 
     def _add_one_at_a_time(
         self, inputs: Tensor, targets: Tensor, totals: Sequence[Tensor], clip_norm: float
@@ -134,9 +171,8 @@ class Clipper:
             record, target = (t.detach().unsqueeze(0).to(device, copy=True) for t in pair)
             try:
                 found = gradient_of_record(self._record_loss, self._parameters, record, target)
-            except OUT_OF_MEMORY:
-                raise
             except Exception as error:
+                raise_if_machine_fault(error)
                 # Failing the run would tell the hub that such a record exists.
                 self._drop(1, f"the model raised {type(error).__name__}: {error}")
                 continue
@@ -156,7 +192,7 @@ class Clipper:
     ) -> None:
         if not gradients:
             return
-        squares = reduce(torch.add, [each.squared_norms() for each in gradients.values()])
+        squares = squared_norms(gradients)
         if not math.isfinite(squares.max()):
             finite = squares.isfinite()
             # Zero times NaN is NaN, so these records have to be taken out, not scaled.
@@ -165,15 +201,22 @@ class Clipper:
                 return
             squares = squares[finite]
             gradients = {at: each.only(finite) for at, each in gradients.items()}
-        scales = squares.rsqrt_().mul_(clip_norm).clamp_(max=1)
-        for at, each in gradients.items():
-            each.add_to(totals[at], scales)
+        add_clipped(totals, gradients, squares, clip_norm)
 
     def _drop(self, count: int, why: str) -> None:
         self.dropped += count
         if not self._warned:
             self._warned = True
             log.warning("A record contributes nothing to training, because %s", why)
+
+
+def _unless_it_fails[Result](work: Callable[..., Result], *arguments: object) -> Result | None:
+    """One bad record, such as a label out of range, fails its whole chunk."""
+    try:
+        return work(*arguments)
+    except Exception as error:
+        raise_if_machine_fault(error)
+        return None
 
 
 def _split(inputs: Tensor, targets: Tensor, chunks: int) -> list[tuple[Tensor, Tensor]]:

@@ -6,7 +6,7 @@ numbers, so the clipping bound holds whatever those numbers are.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -137,21 +137,25 @@ class Lookups:
         return replace(self, backprops=self.backprops[records], indices=self.indices[records])
 
     def squared_norms(self) -> Tensor:
-        owners, _, rows = self._merged()
-        return rows.new_zeros(len(self.indices)).index_add_(0, owners, _squared_lengths(rows))
+        return _squared_lengths(self._merged[1].flatten(1))
 
     def add_to(self, total: Tensor, scales: Tensor) -> None:
-        owners, indices, rows = self._merged()
-        total.index_add_(0, indices, rows.mul_(scales[owners].unsqueeze(1)))
+        indices, rows = self._merged
+        total.index_add_(0, indices.flatten(), (rows * scales.view(-1, 1, 1)).flatten(0, 1))
 
-    def _merged(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Record, table index and gradient of each distinct row that a record looked up."""
-        size, width = self.shape
-        records = torch.arange(len(self.indices), device=self.indices.device).unsqueeze(1)
-        keys, slots = torch.unique(records * size + self.indices, return_inverse=True)
-        rows = self.backprops.new_zeros(len(keys), width)
-        rows.index_add_(0, slots.flatten(), self.backprops.flatten(0, 1))
-        return keys // size, keys % size, rows
+    @cached_property
+    def _merged(self) -> tuple[Tensor, Tensor]:
+        """Indices and gradients, with a record's uses of one row added into the first of them.
+
+        Only once, since a GPU adds in another order each time.
+        """
+        records, positions, width = self.backprops.shape
+        indices = self.indices.sort(1).values
+        starts = torch.arange(records, device=indices.device).unsqueeze(1) * positions
+        firsts = torch.searchsorted(indices.contiguous(), self.indices.contiguous()) + starts
+        rows = self.backprops.new_zeros(records * positions, width)
+        rows.index_add_(0, firsts.flatten(), self.backprops.flatten(0, 1))
+        return indices, rows.view(records, positions, width)
 
 
 Gradients = Whole | Product | Outer | Lookups
@@ -176,6 +180,23 @@ def combine(uses: Sequence[Gradients]) -> Gradients:
     return Whole(reduce(torch.add, (use.whole() for use in uses)))
 
 
+def squared_norms(gradients: dict[int, Gradients]) -> Tensor:
+    """Each record's, over all the parameters."""
+    return reduce(torch.add, [each.squared_norms() for each in gradients.values()])
+
+
+def add_clipped(
+    totals: Sequence[Tensor],
+    gradients: dict[int, Gradients],
+    squares: Tensor,
+    clip_norm: float | Tensor,
+) -> None:
+    """`squares` are the records' `squared_norms`, and are overwritten."""
+    scales = squares.add_(_SMALLEST_SQUARE).rsqrt_().mul_(clip_norm).clamp_(max=1)
+    for at, each in gradients.items():
+        each.add_to(totals[at], scales)
+
+
 def sum_positions(values: Tensor, records: int, width: int) -> Whole:
     """The gradients of a vector that acted at every position of a record, as a bias does."""
     values = values.reshape(records, -1, width)
@@ -198,5 +219,4 @@ def _squared_lengths(rows: Tensor) -> Tensor:
 
 
 def _padded_squares(rows: Tensor) -> Tensor:
-    lengths = torch.linalg.vector_norm(rows, dim=1)
-    return torch.addcmul(_SMALLEST_SQUARE.to(rows.device), lengths, lengths)
+    return _squared_lengths(rows).add_(_SMALLEST_SQUARE)

@@ -162,7 +162,7 @@ def cross_entropy_backprops(scores: Tensor, labels: Tensor) -> Tensor:
     known = labels.clamp(0, scores.shape[1] - 1)
     own = known.unsqueeze(1)
     backprops = scores.softmax(1).scatter_add_(1, own, scores.new_full(own.shape, -1))
-    if not torch.equal(known, labels):
-        backprops[known != labels] = torch.nan
-        backprops[labels == IGNORED_LABEL] = 0
+    if not (labels.is_cpu and torch.equal(known, labels)):  # Asking would make a GPU wait.
+        backprops.masked_fill_((known != labels).unsqueeze(1), torch.nan)
+        backprops.masked_fill_((labels == IGNORED_LABEL).unsqueeze(1), 0)
     return backprops

@@ -68,7 +68,8 @@ class Window:
         count, channels, height, width = shape
         rows, columns = self.padding
         padded = torch.Size((height + 2 * rows, width + 2 * columns, channels))
-        add = self._add_in_bags if self._unit(padded) >= _SHORTEST_BAG_ROW else self._add_in_parts
+        in_bags = patches.is_cpu and self._unit(padded) >= _SHORTEST_BAG_ROW
+        add = self._add_in_bags if in_bags else self._add_in_parts
         pixels = add(patches.reshape(count, -1), padded)
         return pixels[:, rows : rows + height, columns : columns + width].movedim(-1, 1)
 
@@ -80,8 +81,8 @@ class Window:
     def _add_in_bags(self, patches: Tensor, padded: torch.Size) -> Tensor:
         """An embedding bag gathers and sums short rows in one pass."""
         unit = self._unit(padded)
-        sources, starts = _bags(self, padded, unit, patches.device)
-        shifts = torch.arange(len(patches), device=patches.device).unsqueeze(1) * len(sources)
+        sources, starts = _bags(self, padded, unit)
+        shifts = torch.arange(len(patches)).unsqueeze(1) * len(sources)
         sources, starts = (sources + shifts).flatten(), (starts + shifts).flatten()
         sums = functional.embedding_bag(sources, patches.reshape(-1, unit), starts, mode="sum")
         return sums.view(-1, *padded)
@@ -141,10 +142,8 @@ def _copy_runs(values: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=32)
-def _bags(
-    window: Window, padded: torch.Size, unit: int, device: torch.device
-) -> tuple[Tensor, Tensor]:
+def _bags(window: Window, padded: torch.Size, unit: int) -> tuple[Tensor, Tensor]:
     """An image's patches' units in order of the place they came from, and each place's first."""
-    places = torch.arange(padded.numel(), device=device).view(1, *padded)
+    places = torch.arange(padded.numel()).view(1, *padded)
     places, sources = (window.slide(places).flatten()[::unit] // unit).sort(stable=True)
-    return sources, torch.searchsorted(places, torch.arange(padded.numel() // unit, device=device))
+    return sources, torch.searchsorted(places, torch.arange(padded.numel() // unit))

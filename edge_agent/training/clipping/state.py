@@ -3,6 +3,7 @@
 import pickle
 import random
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ class Snapshot:
     def __init__(self, model: nn.Module, *, parameters: bool = False) -> None:
         self._model = model
         self._parameters = parameters
-        self._modules = [(m, dict(vars(m)), dict(m._buffers.items())) for m in model.modules()]
+        self._modules = [(m, dict(vars(m)), dict(m._buffers)) for m in model.modules()]
         self._values = {name: (t, t.detach().clone()) for name, t in self._tensors().items()}
 
     def changed(self) -> list[str]:
@@ -30,12 +31,12 @@ class Snapshot:
         for module, attributes, buffers in self._modules:
             vars(module).clear()
             vars(module).update(attributes)
-            if isinstance(module._buffers, dict):  # TorchScript's own container can't grow
-                module._buffers.clear()
-            for name, buffer in buffers.items():
-                module._buffers[name] = buffer
+            module._buffers.clear()
+            module._buffers.update(buffers)
         for tensor, value in self._values.values():
-            if not _identical(tensor, value):
+            if tensor.is_cuda and (tensor.shape, tensor.dtype) == (value.shape, value.dtype):
+                tensor.data.copy_(value)  # Comparing would mean waiting for the GPU.
+            elif not _identical(tensor, value):
                 tensor.data = value.clone()
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -47,11 +48,20 @@ class Snapshot:
 
 def draws_randomness(work: Callable[[], object], device: torch.device) -> bool:
     def state() -> Tensor:
-        return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+        return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus(device))])
 
     before = state()
     work()
     return not torch.equal(before, state())
+
+
+def own_randomness(device: torch.device) -> AbstractContextManager[None]:
+    """Afterwards, torch's generators are as they were."""
+    return torch.random.fork_rng(_gpus(device))
+
+
+def _gpus(device: torch.device) -> list[torch.device]:
+    return [device] if device.type == "cuda" else []
 
 
 def python_random_state() -> bytes:

@@ -21,7 +21,7 @@ Formula = Callable[[Tensor], Gradients]
 
 
 class UntrackedParameter(RuntimeError):
-    """A parameter reached the loss by a way that the tape cannot see, such as TorchScript."""
+    """A parameter reached the loss by a way that the tape cannot see, such as compiled code."""
 
 
 @cache

@@ -17,6 +17,7 @@ from edge_agent.errors import BadInput
 from edge_agent.training.clipping.clipper import changes_itself, gradient_of_record, trainable
 from edge_agent.training.clipping.one_pass import RecordLoss
 from edge_agent.training.clipping.state import Snapshot
+from edge_agent.training.gpu.placing import raise_if_machine_fault
 
 Loss = Callable[[Any, Tensor], Tensor]
 
@@ -163,5 +164,6 @@ def _blame(cause: str, fix: str) -> Iterator[None]:
     except BadInput:
         raise
     except Exception as error:
+        raise_if_machine_fault(error)
         detail = str(error).strip().partition("\n")[0]
         raise BadInput(f"{cause} ({type(error).__name__}: {detail}); {fix}") from error

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from edge_agent.learning import Stock
-from edge_agent.training.clipping.clipper import OUT_OF_MEMORY
 from edge_agent.training.clipping.state import python_random_state
 from edge_agent.training.features.split import Backbone
 from edge_agent.training.feeding import Batch, Feeder
+from edge_agent.training.gpu.placing import raise_if_machine_fault
 from edge_agent.training.sources import Positions, Source
 from store.features import FeatureFile
 
@@ -88,9 +88,8 @@ class FeatureSource(Source):
     def _features(self, inputs: Tensor) -> tuple[Tensor, NDArray[np.bool_]]:
         try:
             return self._backbone(inputs), np.ones(len(inputs), bool)
-        except OUT_OF_MEMORY:
-            raise
-        except Exception:
+        except Exception as error:
+            raise_if_machine_fault(error)
             # One bad record fails all beside it, and a failed run would tell that it exists.
             if len(inputs) == 1:
                 return self._backbone(inputs[:0]), np.zeros(1, bool)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_unflatten
 
 from edge_agent.training.clipping import Clipper, choose_clipper
-from edge_agent.training.clipping.clipper import OUT_OF_MEMORY, gradient_of_record, trainable
+from edge_agent.training.clipping.clipper import gradient_of_record, trainable
 from edge_agent.training.clipping.one_pass import apart, gradients_in_one_pass
-from edge_agent.training.clipping.state import Snapshot, python_random_state
+from edge_agent.training.clipping.state import Snapshot, own_randomness, python_random_state
 from edge_agent.training.clipping.tracing import RECORD, Program, Slot, Trace, Untraceable
 from edge_agent.training.clipping.validate import (
     Loss,
@@ -20,6 +20,7 @@ from edge_agent.training.clipping.validate import (
     precision,
     set_training_mode,
 )
+from edge_agent.training.gpu.placing import raise_if_machine_fault
 
 log = logging.getLogger(__name__)
 
@@ -102,13 +103,11 @@ def find_split(model: nn.Module, loss: Loss, inputs: Tensor, targets: Tensor) ->
     The records are synthetic, so that the choice does not depend on private data.
     """
     snapshot = Snapshot(model)
-    devices = [inputs.device] if inputs.device.type == "cuda" else []
     try:
-        with torch.random.fork_rng(devices), torch.enable_grad():
+        with own_randomness(inputs.device), torch.enable_grad():
             return _split(model, loss, inputs, targets)
-    except OUT_OF_MEMORY:
-        raise
     except Exception as error:
+        raise_if_machine_fault(error)
         log.debug("The model's frozen features cannot be kept: %r", error)
         return None
     finally:

@@ -25,8 +25,8 @@ def test_mapped_or_not_a_block_gives_the_records_that_were_added(tmp_path, dtype
     for mapped in (False, True):
         assert (source.mapped is not None) == mapped
         ((inputs, targets),) = source.batches(positions)
-        assert torch.equal(inputs, torch.tensor(x[positions]).float())
-        assert torch.equal(targets, torch.tensor(y[positions]))
+        assert torch.equal(inputs.cpu(), torch.tensor(x[positions]).float())
+        assert torch.equal(targets.cpu(), torch.tensor(y[positions]))
         sources.map_small([source])
 
 

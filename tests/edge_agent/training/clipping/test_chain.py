@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from edge_agent.training.clipping import links
 from edge_agent.training.clipping.patches import Window
 from tests.edge_agent.training.clipping import zoo
-from tests.edge_agent.training.clipping.zoo import Case, reference, relative_error
+from tests.edge_agent.training.clipping.zoo import DEVICE, Case, reference, relative_error
 
 
 def hooked():
@@ -26,7 +26,7 @@ NO_CHAINS = {
     "two branches": zoo.square(lambda m, x: (m.a(x), m.b(x))[1]),
     "layer used twice": zoo.square(lambda m, x: m.a(m.a(x))),
     "detached": zoo.square(lambda m, x: m.b(m.a(x).detach())),
-    "weight from elsewhere": zoo.square(lambda m, x: F.linear(m.a(x), torch.eye(6))),
+    "weight from elsewhere": zoo.square(lambda m, x: F.linear(m.a(x), torch.eye(6, device=DEVICE))),
     "rarely by chance": zoo.square(lambda m, x: m.a(x) if random.random() < 1 else m.b(x)),
     "hook": Case(hooked),
     "other layer in training": zoo.square(
@@ -34,7 +34,9 @@ NO_CHAINS = {
     ),
     "smoothed labels": Case(zoo.mlp, loss=partial(zoo.cross_entropy, label_smoothing=1e-4)),
     "ignored class": Case(zoo.mlp, loss=partial(zoo.cross_entropy, ignore_index=7)),
-    "class weights": Case(zoo.mlp, loss=partial(zoo.cross_entropy, weight=torch.ones(3))),
+    "class weights": Case(
+        zoo.mlp, loss=partial(zoo.cross_entropy, weight=torch.ones(3, device=DEVICE))
+    ),
     "changed labels": Case(zoo.mlp, loss=lambda out, y: zoo.cross_entropy(out, y.clamp(max=2))),
     "labels changed in place": Case(zoo.mlp, loss=lambda out, y: zoo.cross_entropy(out, y.abs_())),
     "scaled loss": Case(zoo.mlp, loss=lambda out, y: 1.0001 * zoo.cross_entropy(out, y)),
@@ -58,6 +60,7 @@ def test_dropout_equals_autograd_under_the_same_masks():
     model, clipper = case.prepare()
     assert clipper.chain
     assert model[2].training
+    clipper.pads = False
     inputs, targets = case.batch(9)
     torch.manual_seed(1)
     found = clipper.clipped_sum(inputs, targets, 1e4)

@@ -12,7 +12,7 @@ from edge_agent.training.clipping import choose_clipper, gradients
 from edge_agent.training.clipping.one_pass import apart
 from edge_agent.training.clipping.tape import Tape
 from tests.edge_agent.training.clipping import zoo
-from tests.edge_agent.training.clipping.zoo import Case, Net, reference, relative_error
+from tests.edge_agent.training.clipping.zoo import DEVICE, Case, Net, reference, relative_error
 
 CASES = zoo.ONE_PASS | zoo.ONE_AT_A_TIME
 
@@ -27,8 +27,9 @@ def test_the_sum_equals_autograd_one_record_at_a_time(name):
     assert clipper.name == expected_path, clipper.reason
     inputs, targets = case.batch(7)
     untouched = inputs.clone()
-    for chain, clip_norm in product([None, *filter(None, [clipper.chain])], (0.05, 1e4)):
-        clipper.chain = chain
+    chains = [None, *filter(None, [clipper.chain])]
+    for chain, pads, clip_norm in product(chains, (False, True), (0.05, 1e4)):
+        clipper.chain, clipper.pads = chain, pads
         found = clipper.clipped_sum(inputs, targets, clip_norm)
         expected = reference(model, case.loss, inputs, targets, clip_norm)
         assert found.dtype == torch.float32
@@ -46,14 +47,14 @@ def test_a_chunk_of_one_record_stays_on_the_fast_path(name, monkeypatch):
     assert clipper.clipped_sum(*CASES[name].batch(1), 1e-3).norm() == pytest.approx(1e-3, rel=0.02)
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.tokens])
+@pytest.mark.parametrize("name", CASES)
 def test_no_record_moves_the_sum_by_more_than_the_clipping_norm(name):
     case = CASES[name]
     _, clipper = case.prepare()
     inputs, targets = case.batch(4)
     without = clipper.clipped_sum(inputs[1:], targets[1:], 1.0)
     slack = 2e-2 if case.dtype.itemsize == 2 else 1e-4
-    for scale in (1.0, 1e3, 1e12, 1e30, torch.inf, torch.nan):
+    for scale in (0, 1, -1, 99) if case.tokens else (1.0, 1e3, 1e12, 1e30, torch.inf, torch.nan):
         hostile = inputs.clone()
         hostile[0] *= scale
         assert (clipper.clipped_sum(hostile, targets, 1.0) - without).norm() <= 1 + slack
@@ -63,8 +64,10 @@ def test_no_record_moves_the_sum_by_more_than_the_clipping_norm(name):
     "name", ["mlp", "cnn", "chain, strided", "sequence, ghost", "lstm", "lstm, projected"]
 )
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_record_that_is_not_finite_contributes_zero(name, value):
+@pytest.mark.parametrize("pads", [False, True])
+def test_a_record_that_is_not_finite_contributes_zero(name, value, pads):
     _, clipper = CASES[name].prepare()
+    clipper.pads = pads
     inputs, targets = CASES[name].batch(5)
     inputs[0].view(-1)[0] = value
     found = clipper.clipped_sum(inputs, targets, 1.0)
@@ -100,7 +103,7 @@ def test_positions_that_cancel_cannot_hide_a_gradient_from_the_ghost_norm():
     _, clipper = case.prepare()
     for _ in range(30):
         inputs = 1e5 * torch.randn(1, 1, 64) + torch.randn(1, 2, 64)
-        assert clipper.clipped_sum(inputs, torch.zeros(1), 1.0).norm() <= 1
+        assert clipper.clipped_sum(inputs, torch.zeros(1, dtype=torch.int64), 1.0).norm() <= 1
 
 
 def test_a_branch_that_mixes_records_and_was_never_checked_cannot_leak():
@@ -131,6 +134,7 @@ def test_a_record_cannot_leave_a_trace_in_a_buffer_or_an_attribute():
 
     model = Net(forward, a=nn.Linear(6, 3), gain=1.0)
     model.register_buffer("offset", torch.zeros(6))
+    model.to(DEVICE)
     inputs, targets = Case(zoo.mlp).batch(20)
     clipper = choose_clipper(model, zoo.cross_entropy, inputs[:4], targets[:4])
     others = clipper.clipped_sum(inputs[1:], targets[1:], 1.0)
@@ -140,11 +144,14 @@ def test_a_record_cannot_leave_a_trace_in_a_buffer_or_an_attribute():
     assert model.gain == 1.0
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_parameter_used_by_torchscript_is_not_missed():
-    traced = torch.jit.trace(nn.Linear(6, 6), torch.ones(1, 6))
-    case = Case(lambda: nn.Sequential(traced, nn.Linear(6, 3)))
+def test_a_parameter_used_by_compiled_code_is_not_missed():
+    def unseen(model, x):
+        with torch._C.DisableTorchFunction():
+            return model.a(x)
+
+    case = zoo.square(unseen)
     model, clipper = case.prepare()
+    assert "outside torch's Python functions" in clipper.reason
     inputs, targets = case.batch(4)
     found = clipper.clipped_sum(inputs, targets, 1.0)
     assert relative_error(found, reference(model, case.loss, inputs, targets, 1.0)) < 1e-5
@@ -158,7 +165,7 @@ def test_dropout_is_on_and_each_record_has_its_own_mask():
     )
     _, clipper = case.prepare()
     assert clipper.name == "one pass"
-    kept = clipper.clipped_sum(torch.ones(400, 50), torch.zeros(400), 1e6) / 2
+    kept = clipper.clipped_sum(torch.ones(400, 50), torch.zeros(400).long(), 1e6) / 2
     assert ((kept > 140) & (kept < 260)).all()
 
 
@@ -185,7 +192,7 @@ def test_a_bare_squeeze_works_on_one_record():
 def test_an_empty_batch_gives_zeros(name):
     model, clipper = CASES[name].prepare()
     found = clipper.clipped_sum(*CASES[name].batch(0), 1.0)
-    assert torch.equal(found, torch.zeros(sum(p.numel() for p in model.parameters())))
+    assert torch.equal(found, found.new_zeros(sum(p.numel() for p in model.parameters())))
 
 
 @pytest.mark.parametrize(
@@ -210,7 +217,7 @@ def test_chunks_new_weights_and_the_callers_modes_do_not_disturb_the_sum(name):
 @pytest.mark.parametrize("name", ["transformer", "cnn", "strided, later", "embedding"])
 def test_a_chunk_is_freed_without_the_garbage_collector(name, monkeypatch):
     _, clipper = CASES[name].prepare()
-    clipper.chain = None
+    clipper.chain, clipper.pads = None, False
     tapes, enter = [], Tape.__enter__
     monkeypatch.setattr(Tape, "__enter__", lambda t: (tapes.append(weakref.ref(t)), enter(t))[1])
     gc.disable()
@@ -236,7 +243,7 @@ def test_larger_records_get_smaller_chunks():
     ("method", "wrong"),
     [
         ("add_to", lambda self, total, scales: None),
-        ("squared_norms", lambda self: torch.zeros(len(self.inputs))),
+        ("squared_norms", lambda self: self.inputs.new_zeros(len(self.inputs))),
     ],
 )
 def test_a_fast_path_that_disagrees_with_autograd_is_not_used(monkeypatch, method, wrong):

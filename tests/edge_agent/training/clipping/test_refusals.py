@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from edge_agent.errors import BadInput
 from edge_agent.training.clipping import choose_clipper
 from tests.edge_agent.training.clipping import zoo
-from tests.edge_agent.training.clipping.zoo import Case, Net
+from tests.edge_agent.training.clipping.zoo import DEVICE, Case, Net
 
 
 class RunningMean(nn.Module):
@@ -82,7 +82,7 @@ def test_lazy_layers_are_refused():
 
 
 def test_a_refusal_leaves_the_buffers_as_they_were():
-    model = nn.Sequential(RunningMean(), zoo.mlp())
+    model = nn.Sequential(RunningMean(), zoo.mlp()).to(DEVICE)
     with pytest.raises(BadInput):
         choose_clipper(model, zoo.cross_entropy, *Case(zoo.mlp).batch(4))
     assert not model[0].mean.any()
@@ -105,7 +105,7 @@ def test_a_record_that_rewrites_a_weight_stops_the_run_and_leaves_no_trace():
 
 
 def test_choosing_sets_the_mode_and_leaves_torchs_generator_alone():
-    model = nn.Sequential(nn.Dropout(), nn.BatchNorm1d(6), zoo.mlp()).eval()
+    model = nn.Sequential(nn.Dropout(), nn.BatchNorm1d(6), zoo.mlp()).to(DEVICE).eval()
     batch = Case(zoo.mlp).batch(4)
     state = torch.get_rng_state()
     choose_clipper(model, zoo.cross_entropy, *batch)
@@ -130,6 +130,6 @@ def test_records_of_a_type_that_the_model_cannot_take_are_refused_not_dropped():
 def test_records_of_another_shape_that_the_model_can_take_are_trained_on():
     case = Case(lambda: Net(lambda m, x: m.a(x).mean(1), a=nn.Linear(6, 3)), (2, 6))
     model, clipper = case.prepare()
-    inputs, targets = torch.randn(3, 5, 6), torch.arange(3)
+    inputs, targets = Case(case.build, (5, 6)).batch(3)
     expected = zoo.reference(model, case.loss, inputs, targets, 1.0)
     assert zoo.relative_error(clipper.clipped_sum(inputs, targets, 1.0), expected) < 1e-5

@@ -9,6 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from edge_agent.training.clipping import choose_clipper
+from edge_agent.training.gpu.placing import best_device, place
+
+DEVICE = best_device()
 
 cross_entropy = partial(F.cross_entropy, reduction="none")
 
@@ -37,11 +40,11 @@ class Case:
     def batch(self, count):
         shape = (count, *self.shape)
         x = torch.randint(7, shape) if self.tokens else torch.randn(shape, dtype=self.dtype)
-        return x, torch.arange(count) % 3
+        return x.to(DEVICE), torch.arange(count, device=DEVICE) % 3
 
     def prepare(self):
         torch.manual_seed(0)
-        model = self.build()
+        place(model := self.build())
         if any(nn.parameter.is_lazy(p) for p in model.parameters()):
             model.eval()(self.batch(2)[0].to(torch.int64 if self.tokens else torch.float32))
         with torch.no_grad():
@@ -54,7 +57,7 @@ class Case:
 def reference(model, loss, inputs, targets, clip_norm):
     """The clipped sum by the definition: plain autograd, one record at a time."""
     parameters = [p for _, p in model.named_parameters() if p.requires_grad]
-    total = torch.zeros(sum(p.numel() for p in parameters), dtype=torch.float64)
+    total = torch.zeros(sum(p.numel() for p in parameters), dtype=torch.float64, device=DEVICE)
     for x, y in zip(inputs, targets, strict=True):
         value = loss(model(x[None].clone()), y[None]).sum()
         parts = torch.autograd.grad(value, parameters, materialize_grads=True)
@@ -148,7 +151,7 @@ class Double(torch.autograd.Function):
         return 2 * gradient
 
 
-CLASS_WEIGHTS = torch.tensor([1.0, 30.0, 0.2])
+CLASS_WEIGHTS = torch.tensor([1.0, 30.0, 0.2], device=DEVICE)
 
 
 def written_out(model, x):
@@ -210,7 +213,9 @@ ONE_PASS = CHAINS | {
     "loss sum": Case(mlp, loss=partial(F.cross_entropy, weight=CLASS_WEIGHTS, reduction="sum")),
     "class weights": Case(mlp, loss=partial(cross_entropy, weight=CLASS_WEIGHTS)),
     "label smoothing": Case(mlp, loss=partial(cross_entropy, label_smoothing=0.1)),
-    "soft labels": Case(mlp, loss=lambda out, y: cross_entropy(out, torch.eye(3)[y] * 0.7 + 0.1)),
+    "soft labels": Case(
+        mlp, loss=lambda out, y: cross_entropy(out, torch.eye(3, device=DEVICE)[y] * 0.7 + 0.1)
+    ),
     "dict output": Case(
         lambda: Net(lambda m, x: {"scores": m.a(x)}, a=mlp()),
         loss=lambda out, y: cross_entropy(out["scores"], y),
@@ -232,7 +237,7 @@ ONE_PASS = CHAINS | {
     "sequence, ghost": Case(lambda: headed(nn.Linear(40, 40)), (3, 40)),
     "batch in dim 1": square(lambda m, x: m.a(x.transpose(0, 1)).transpose(0, 1), (5, 6)),
     "batch folded": square(lambda m, x: m.a(x.reshape(-1, 6)).view(len(x), -1), (5, 6)),
-    "constant input": square(lambda m, x: m.a(x) * m.b(torch.ones(6))),
+    "constant input": square(lambda m, x: m.a(x) * m.b(x.new_ones(6))),
     "bare parameter": square(lambda m, x: m.a(x) * m.gain, gain=nn.Parameter(torch.tensor(2.0))),
     "frozen": Case(lambda: frozen(mlp(), "0.weight", "2.bias")),
     "frozen backbone": Case(lambda: frozen(cnn(), "0.weight", "0.bias", "1.weight"), (2, 8, 8)),
@@ -334,6 +339,9 @@ ONE_PASS = CHAINS | {
         lambda m, x: m.c(x.flatten(0, 1))[1][1][-1].view(len(x), -1),
         (2, 5, 6),
         c=nn.LSTM(6, 4, batch_first=True),
+    ),
+    "gru, dropout in eval mode": square(
+        lambda m, x: m.c.eval()(x)[0], (5, 6), c=nn.GRU(6, 4, 2, batch_first=True, dropout=0.5)
     ),
     "rnn": recurrent(nn.RNN),
     "rnn, relu": recurrent(nn.RNN, nonlinearity="relu"),

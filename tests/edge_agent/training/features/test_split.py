@@ -133,6 +133,7 @@ WHOLE = {
     "not a prefix": on_images(lambda m, x: m.head(pooled(m, m.b(x))), b=lambda: nn.Conv2d(2, 2, 1)),
     "dropout first": on_images(lambda m, x: m.head(pooled(m, F.dropout(x, 0.1, m.training)))),
     "noise first": on_images(lambda m, x: m.head(pooled(m, x + torch.randn_like(x)))),
+    "noise from the CPU": on_images(lambda m, x: m.head(pooled(m, x + torch.rand(10).to(x) / 1e6))),
     "python's chance": on_images(
         lambda m, x: m.head(pooled(m, x.flip(3) if random.random() < 1e-6 else x))
     ),

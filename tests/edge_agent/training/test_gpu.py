@@ -1,0 +1,126 @@
+"""What a GPU needs besides the other tests here, which all run on one where there is one."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from torch import nn
+from torch.nn import functional as F
+
+from edge_agent.launch import in_worker
+from edge_agent.privacy.randomness import Randomness
+from edge_agent.training.gpu.guards import guard_kernels, noting_faults
+from edge_agent.training.noise import drawn_ahead
+from tests.edge_agent.training.clipping import zoo
+from tests.edge_agent.training.clipping.zoo import DEVICE, Case, relative_error
+from tests.support import Bench, blobs, recipe_of, rows, train
+
+needs_a_gpu = pytest.mark.skipif(DEVICE.type == "cpu", reason="torch sees no GPU")
+
+# Each takes a table of 4 × 4 and four numbers, which may be 0 to 3.
+LOOK_UPS = {
+    "embedding": lambda table, at: F.embedding(at, table),
+    "bag": lambda table, at: F.embedding_bag(at[None], table),
+    "subscript": lambda table, at: table[:, at],
+    "gather": lambda table, at: table.gather(1, at[:, None]),
+    "scatter": lambda table, at: table.scatter(1, at[:, None], 1.0),
+    "cross-entropy": lambda table, at: F.cross_entropy(table, at),
+    "cross-entropy of pixels": lambda table, at: F.cross_entropy(
+        table[None, ..., None], at[None, :, None]
+    ),
+    "chances": lambda table, at: F.binary_cross_entropy(table[0].sigmoid(), at / 3),
+}
+
+
+@pytest.fixture
+def guarded():
+    """Without a GPU, the CPU's kernels stand in."""
+    if DEVICE.type == "cuda":
+        zoo.place(nn.Identity())
+        yield
+    else:
+        library = guard_kernels("CPU")
+        yield
+        library._destroy()
+
+
+@pytest.mark.usefixtures("guarded")
+@pytest.mark.parametrize("name", LOOK_UPS)
+def test_a_number_out_of_range_never_reaches_a_kernel(name):
+    table = torch.randn(4, 4, device=DEVICE, requires_grad=True)
+    good, bad = torch.tensor([[0, 3, 1, 1], [0, 4, 1, 1]], device=DEVICE)
+    with pytest.raises(IndexError, match=r"is out of bounds$"):
+        LOOK_UPS[name](table, bad)
+    for numbers in () if name == "bag" else (bad, good):
+        with noting_faults() as flags:
+            LOOK_UPS[name](table, numbers).sum().backward()
+        assert all(flags) == (numbers is good)
+
+
+def test_padded_chunks_are_of_one_size_whatever_the_batch():
+    sizes, case = set(), Case(zoo.mlp)
+    model, clipper = case.prepare()
+    chain, clipper.pads = clipper.chain, True
+    chain.links.insert(0, lambda values: (sizes.add(len(values)), (values, None))[1])
+    clipper.expect(16)
+    for count in (1, 28, 29, 100):
+        inputs, targets = case.batch(count)
+        expected = zoo.reference(model, case.loss, inputs, targets, 0.5)
+        assert relative_error(clipper.clipped_sum(inputs, targets, 0.5), expected) < 1e-4
+    assert sizes == {28}
+
+
+@needs_a_gpu
+@pytest.mark.parametrize(
+    "name", ["chain, strided", "batch norm", "embedding", "transformer", "lstm"]
+)
+def test_a_step_on_a_gpu_runs_none_of_the_models_python(name):
+    case, calls = zoo.ONE_PASS[name], []
+    model, clipper = case.prepare()
+    clipper.clipped_sum(*case.batch(3), 1.0)
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+    assert clipper.clipped_sum(*case.batch(5), 1.0).any()
+    assert not calls
+
+
+def test_noise_drawn_ahead_by_threads_is_normal_and_never_repeats(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    ahead = drawn_ahead(Randomness(bytes(32)), 1_100_001, 2.0, DEVICE)
+    drawn = torch.stack([next(ahead) for _ in range(3)]).cpu().numpy()
+    assert stats.kstest(drawn[:, ::20].ravel() / 2, "norm").pvalue > 1e-4
+    parts = np.concatenate([drawn[:, :550_000], drawn[:, 550_001:]])
+    assert np.abs(np.corrcoef(parts) - np.eye(6)).max() < 0.01
+
+
+def test_a_recurrent_model_with_dropout_trains(tmp_path):
+    network = """
+class Net(nn.LSTM):
+    def forward(self, x): return super().forward(x[..., None])[0][:, -1]
+"""
+    recipe = recipe_of("Net(1, 3, 2, batch_first=True, dropout=0.1)", network)
+    assert train(Bench(tmp_path, recipe).agent(records=100))["steps"] == 12
+
+
+# Each does well on a CPU. Made-up records are small, so the last two fail in mid-run.
+GPU_FAULTS = {
+    "tensor left on the CPU": "out * torch.ones(3)",
+    "out of memory": "out + (torch.empty(1 << 40, device='cuda')[0] if real(out) else 0)",
+    "assertion in a kernel": "out + (out.take(y + 99) if real(out) else 0)",
+}
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("fault", GPU_FAULTS)
+def test_a_job_that_fails_on_the_gpu_is_done_on_the_cpu(tmp_path, fault, capfd, monkeypatch):
+    loss = f"""
+def real(out): return out.is_cuda and out.abs().max() > 100
+def loss(out, y): return nn.functional.cross_entropy({GPU_FAULTS[fault]}, y, reduction="none")
+"""
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        bench = Bench(tmp_path, recipe_of("nn.Linear(8, 3)", loss), real_time=True)
+        home, (x, y) = bench.agent(), blobs(100)
+        bench.add(home, 1e4 * x, y)
+    assert in_worker(home, "train")["steps"] == 12
+    assert "Working on the CPU" in capfd.readouterr().err
+    assert len(rows(home, "charges")) == 1
