@@ -108,7 +108,6 @@ class RecipeLearner:
     ) -> Floats:
         (route, clipper), total = self.examine([stock]), torch.zeros(len(values))
         weights.load_weights(list(weights.trainable(self.model).values()), torch.from_numpy(values))
-        clipper.expect(len(positions))
         for inputs, targets in route.sources[0].batches(np.sort(positions)):
             total -= clipper.clipped_sum(inputs, targets, clip_norm).cpu()
         step: Floats = total.div_(len(positions)).numpy()

@@ -73,8 +73,8 @@ class Recipe:
             raise
         except (Exception, SystemExit) as error:
             raise_if_machine_fault(error)
-            frames = traceback.extract_tb(error.__traceback__)
-            lines = [frame.lineno for frame in frames if frame.filename == self.origin]
+            frames = traceback.walk_tb(error.__traceback__)
+            lines = [line for frame, line in frames if frame.f_code.co_filename == self.origin]
             where = f", line {lines[-1]}," if lines else ""
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
             raise BadInput(f"the recipe {self.origin}{where} {failure}: {cause}") from None

@@ -55,9 +55,8 @@ class Clipper:
         self._parameters = trainable(model)
         self._modes = [(module, module.training) for module in model.modules()]
         self._snapshot = Snapshot(model)
-        self._example = example
         self._most_expected = _USUAL_BATCH
-        self._padded: dict[tuple[bool, int], PaddedChunk] = {}
+        self._padded: dict[object, PaddedChunk] = {}
         self._example_form = _form(*example)
         self._known_forms = {self._example_form}
         self._warned = False
@@ -93,11 +92,13 @@ class Clipper:
         if not (size := self.chunk_records):
             self._add_one_at_a_time(inputs, targets, totals, clip_norm)
             return
-        is_usual = form == self._example_form
-        path = self.chain.gradients if self.chain and is_usual else self._one_pass
-        if self.pads and is_usual:
+        path = self.chain.gradients if self.chain and form == self._example_form else self._one_pass
+        if self.pads:
             size = math.ceil(self._most_expected / math.ceil(self._most_expected / size))
-            add = partial(self._add_padded, self._padded_chunk(path, size), flat)
+            if (key := (form, size, self.chain is None)) not in self._padded:
+                blank = self._blank(inputs, targets)
+                self._padded[key] = PaddedChunk(path, self._parameters, blank, size)
+            add = partial(self._add_padded, self._padded[key], flat)
         else:
             add = partial(self._add_unpadded, path, totals)
         pending = _split(inputs, targets, math.ceil(count / size))
@@ -111,12 +112,14 @@ class Clipper:
             else:
                 self._add_one_at_a_time(*chunk, totals, clip_norm)
 
+    def _blank(self, *batch: Tensor) -> list[Tensor]:
+        """A record of zeros, in the batch's form."""
+        return [torch.zeros_like(each[:1], device=self._parameters[0].device) for each in batch]
+
     def _check_form(self, inputs: Tensor, targets: Tensor) -> None:
         """Fail on a shape or type that would drop every record, without looking at any."""
-        device = self._parameters[0].device
-        blank = (torch.zeros_like(t[:1], device=device) for t in (inputs, targets))
         try:
-            self._record_loss(*blank)
+            self._record_loss(*self._blank(inputs, targets))
         except Exception as error:
             raise_if_machine_fault(error)
             raise BadInput(
@@ -134,12 +137,6 @@ class Clipper:
                 return gradients_in_one_pass(self._record_loss, self._parameters, inputs, targets)
         finally:
             self._snapshot.restore()
-
-    def _padded_chunk(self, path: Path, size: int) -> PaddedChunk:
-        if (key := (self.chain is None, size)) not in self._padded:
-            self._padded.clear()
-            self._padded[key] = PaddedChunk(path, self._parameters, self._example, size)
-        return self._padded[key]
 
     def _add_padded(
         self, chunk: PaddedChunk, flat: Tensor, inputs: Tensor, targets: Tensor, clip_norm: float

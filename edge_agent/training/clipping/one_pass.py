@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, redispatch_function
 
 from edge_agent.training.clipping import layers, norms, recurrent
 from edge_agent.training.clipping.gradients import Gradients
@@ -43,9 +43,6 @@ _RULES: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.rnn_tanh: partial(recurrent.layer, cell=recurrent.plain_cell(torch.tanh)),
     torch.rnn_relu: partial(recurrent.layer, cell=recurrent.plain_cell(torch.relu)),
 }
-
-# Lets the rules reach the linear layers inside attention. Without it they take the general way.
-_look_inside = getattr(torch.overrides, "redispatch_function", None)
 
 
 def gradients_in_one_pass(
@@ -93,9 +90,9 @@ class _ApplyRules(TorchFunctionMode):
             output = self._tape.outside(rule, *args, **kwargs)
             if output is not None:
                 return output
-        elif func is functional.multi_head_attention_forward and _look_inside is not None:
-            with self:
-                return _look_inside(func, types, args, kwargs)
+        elif func is functional.multi_head_attention_forward:
+            with self:  # so that the rules reach the linear layers inside
+                return redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         elif func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
             func = Tensor.reshape  # the model doesn't expect convolutions to put channels last
         return func(*self._separate(args), **{k: self._separate(v) for k, v in kwargs.items()})

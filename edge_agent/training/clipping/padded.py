@@ -18,20 +18,20 @@ Path = Callable[[Tensor, Tensor], dict[int, Gradients]]
 
 
 class PaddedChunk:
-    """For up to `size` records like those of `example`."""
+    """For up to `size` records in the form of the one in `blank`."""
 
     def __init__(
-        self, path: Path, parameters: Sequence[Tensor], example: Sequence[Tensor], size: int
+        self, path: Path, parameters: Sequence[Tensor], blank: Sequence[Tensor], size: int
     ) -> None:
         self._path = path
-        self._held = [each.new_empty(size, *each.shape[1:]) for each in example]
+        self._held = [each.new_empty(size, *each.shape[1:]) for each in blank]
         count = sum(parameter.numel() for parameter in parameters)
         self._sum = parameters[0].new_zeros(count, dtype=torch.float32)
         self._totals = shaped_like(parameters, self._sum)
         self._clip_norms = self._sum.new_zeros(size)
         self.replay = None
         if self._sum.is_cuda:
-            self._hold([each[:1] for each in example], 1.0)
+            self._hold(blank, 1.0)
             chance, replay = python_random_state(), recorded(self._work)
             self.replay = replay if python_random_state() == chance else None
 

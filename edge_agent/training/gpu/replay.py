@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from edge_agent.training.gpu.guards import noting_faults
+from edge_agent.training.gpu.placing import raise_if_machine_fault
 
 
 def recorded(work: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
-    """`work` again without its Python, or None if it waits for the GPU, which no graph can.
+    """`work` again without its Python, or None if it fails or waits for the GPU, as no graph can.
 
     It must keep to the same tensors, and give a flag of success. A guard's fault clears the flag.
     """
@@ -26,9 +27,9 @@ def recorded(work: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
     try:
         with torch.cuda.stream(_stream()), _refusing_to_wait():
             guarded()
-    except RuntimeError as error:
+    except Exception as error:
         if "synchronizing" not in str(error):
-            raise
+            raise_if_machine_fault(error)
         return None
     finally:
         torch.cuda.synchronize()
