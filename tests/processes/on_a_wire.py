@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from edge_agent.demo.cast import Process
+from edge_agent.hub import pushes
 from edge_agent.steering import change_setting, set_paused
 from tests.processes.field import command, listening
 from tests.processes.wire import FAR, KERNEL_KINDS, Wire, install_firewall, on_the_vehicle, shell
@@ -50,6 +51,11 @@ class Vehicle:
         self.start()
         wait_for(lambda: wire.udp_bytes_up > self.update_bytes / 4)
 
+    def push_model(self):
+        pushes.request(self.hub, "truck", 1e6, None)
+        self.hub.paths.ring()
+        wait_for(lambda: not any(member.push_rate for member in rows(self.hub, "members")))
+
     def update_state(self):
         return rows(self.home, "outbox", kind="update")[0].state
 
@@ -83,14 +89,12 @@ def test_silence_in_mid_transfer(vehicle, wire, cleanup, has_firewall):
     wire.provoke_kernel()
     time.sleep(QUIET_SECONDS)
 
-    # The hub begins to send a model while the daemon is dead, and goes on once it is back.
+    # The hub sends a model while the daemon is dead, and again once it is back.
     vehicle.daemon.stop(signal.SIGKILL)
     assert bench.round(bench.agent("talker", 300)) == 1
-    pushed = wire.seen()[1]["udp"]
-    command(vehicle.hub, "hub", "push", "truck", "--rate", "64kbit")
-    wait_for(lambda: wire.seen()[1]["udp"] > pushed)
+    vehicle.push_model()
     vehicle.start()
-    command(vehicle.hub, "hub", "push", "truck", "--rate", "500kbit")
+    vehicle.push_model()
     wait_for(lambda: slots(vehicle.home)["global"] == 1)
     assert weights(vehicle.home).tobytes() == weights(vehicle.hub).tobytes()
     wire.provoke_kernel()

@@ -138,9 +138,8 @@ def install_firewall(folder, cleanup):
     service = "env", f"CONFIGURATION_DIRECTORY={folder}", script
     with on_the_vehicle():
         subprocess.run([*service, "apply"], check=True)
-        listener = subprocess.Popen(
-            ["systemd-socket-activate", "--accept", "--inetd", "-l", socket_path, *service, "serve"]
-        )
+        unit = "systemd-socket-activate", "--accept", "--inetd", "--listen", socket_path
+        listener = subprocess.Popen([*unit, *service, "serve"], stderr=subprocess.DEVNULL)
     cleanup.callback(shell, f"rm -r {socket_path} /run/edge-agent-firewall")
     cleanup.callback(listener.wait)
     cleanup.callback(listener.terminate)

@@ -1,6 +1,6 @@
 """Homes as a release left them: two versions in, with one update buffered at the hub, one queued,
 a run interrupted and a grant unused. From schema 3 there is also an unread stick, written by the
-truck and the hub. Their keys and records were made up for this test."""
+truck and the hub. Their keys and records were made up for this test, by write_fixture.py."""
 
 import sqlite3
 import tarfile
@@ -94,7 +94,9 @@ def test_a_stick_written_by_a_release_is_read_and_its_update_counts_once(release
     assert [row.state for row in rows(truck, "outbox", kind="update")] == ["counted"] * 3
 
 
+@pytest.mark.parametrize("released", ARCHIVES[:2], indirect=True, ids=lambda path: path.name)
 def test_an_update_queued_by_a_release_does_not_leave_once_attestation_is_demanded(released, cli):
+    """Before schema 4, no body was kept to seal again."""
     truck = released.home("truck")
     cli(truck, "config", "set", "attestation.measurements", "5a" * 48)
     for _ in range(2):
