@@ -2,7 +2,8 @@
 
 A contact begins when a new window is added, or a silence over it is lifted. The agent makes a new
 call, through new ports in both directions, and sends at least its changed schedule. Once every
-bundle has its receipt, the window is removed or silence is ordered, and the daemon plans again.
+bundle has its receipt and the hub has the new address, the window is removed or silence is
+ordered, and the daemon plans again.
 """
 
 import fcntl
@@ -22,7 +23,7 @@ from edge_agent.steering import change_setting, set_paused
 from scheduler.emcon import OPEN, SILENT
 from scheduler.units import HOUR
 from scheduler.windows import Once, Radio
-from store import outbox, schema
+from store import models, outbox, schema
 from tests.processes.field import listening
 from tests.support import Bench, recipe_of, rows, slots, wait_for
 from transport.udp import Port, join_address, split_address
@@ -89,9 +90,7 @@ class Pair:
         self._close_ports(keep=16)
         self._open(Radio(2e6, datagram_bytes=500, hub=join_address((LOOPBACK, near.number))))
         self.contacts += 1
-        self._relay(near, far, until=lambda: self._is_done(version))
-        with self.hub.read() as tx:
-            assert tx.find(schema.peers).address == [LOOPBACK, far.number]
+        self._relay(near, far, until=lambda: self._is_done(far, version))
         self.source_ports.add(far.number)
         self._close(by_silence=self.contacts % 3 == 0)
 
@@ -148,15 +147,15 @@ class Pair:
             if answered and not ready and until():
                 return
 
-    def _is_done(self, version):
+    def _is_done(self, far, version):
         with self.agent.read() as tx:
             if outbox.pending(tx) or tx.fact("schedule_serial") != self.contacts:
                 return False
-        if not version:
-            return True
-        return slots(self.agent)["global"] >= version and not rows(
-            self.hub, "outbox", kind="model", state="waiting"
-        )
+            if version and models.newest(tx).number < version:
+                return False
+        with self.hub.read() as tx:
+            is_followed = tx.find(schema.peers).address == [LOOPBACK, far.number]
+            return is_followed and not outbox.pending(tx)
 
     def _close_ports(self, keep):
         while len(self._ports) > keep:

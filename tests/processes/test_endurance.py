@@ -35,7 +35,7 @@ EVERYTHING = """
     os.open(os.devnull, os.O_RDONLY),
     threading.Thread(target=threading.Event().wait, daemon=True).start(),
     os.posix_spawnp("true", ["true"], os.environ),
-    (self._home.paths.work / str(len(kept))).write_bytes(bytes(10_000)),
+    (self._home.paths.work / str(len(kept))).write_bytes(bytes(20_000)),
 """
 
 
