@@ -39,6 +39,7 @@ class Push(NamedTuple):
 class _Going(NamedTuple):
     call: Call
     ordered: bool
+    began: float
 
 
 class Pusher:
@@ -66,13 +67,15 @@ class Pusher:
         peers = tx.all(schema.peers, node_id=tuple(in_reach))
         members = tx.all(schema.members, peer_id=tuple(in_reach))
         for peer, member in zip(peers, members, strict=True):
-            call, ordered = self._calls.get(peer.node_id, (None, False))
+            call, ordered, began = self._calls.get(peer.node_id, (None, False, now))
+            # A clock that steps back would put a push's end far off, and keep later ones waiting.
+            is_over = call is None or not began - _CLOCK_SLACK <= now < call.until
             # An operator's order takes over from a push that was already going.
-            if call is None or now >= call.until or (member.push_rate and not ordered):
+            if is_over or (member.push_rate and not ordered):
                 call, next_look = self._start(tx, peer, member, newest, now, link)
-                ordered, ask_at = bool(member.push_rate), min(ask_at, next_look)
+                ordered, began, ask_at = bool(member.push_rate), now, min(ask_at, next_look)
             if call is not None:
-                calls[peer.node_id] = _Going(call, ordered)
+                calls[peer.node_id] = _Going(call, ordered, began)
                 ask_at = min(ask_at, call.until)
         self._calls = calls
         return {peer_id: going.call for peer_id, going in calls.items()}, ask_at
@@ -116,10 +119,10 @@ class Pusher:
             return None, min(window.end, last.at + HOUR)
         if now < (due := self._due(member, window, newest, link)):
             return None, min(due, window.end)
-        spent = sum(push.size for push in history if abs(now - push.at) < DAY)
-        left = settings.bytes_per_day - spent
+        recent = [push for push in history if abs(now - push.at) < DAY]
+        left = settings.bytes_per_day - sum(push.size for push in recent)
         if window.radio.byte_allowance is not None:
-            used = sum(push.size for push in history if push.at >= max(window.opened, now - DAY))
+            used = sum(push.size for push in recent if window.opened <= push.at < window.end)
             left = min(left, window.radio.byte_allowance - used)
         if left < _SMALLEST_PUSH:
             return None, min(window.end, now + HOUR)

@@ -134,7 +134,7 @@ def current(tx: Transaction, settings: Aggregation, now: Instant) -> Round:
     opened = now.wall - now.since(Instant(*updates[0].received))
     deadline = opened + settings.max_wait
     last_chance = max(
-        (_chance_to_answer(tx, member, opened) or deadline)
+        (_chance_to_answer(tx, member, opened, now.wall) or deadline)
         if synchronous
         else schedules.next_chance(member, opened, deadline)
         for member in absent
@@ -188,13 +188,15 @@ def freshness(cycles: float) -> float:
     return float(0.5 ** (cycles / HALF_LIFE_CYCLES))
 
 
-def _chance_to_answer(tx: Transaction, member: Row, opened: float) -> float | None:
+def _chance_to_answer(tx: Transaction, member: Row, opened: float, now: float) -> float | None:
     """The end of the announced window in which an agent could answer the newest version."""
     if member.held_version != models.newest(tx).number:
         fetched = _end_of_next_window(member, opened)
         return fetched and _end_of_next_window(member, fetched)
     sent = tx.find(schema.outbox, peer_id=member.peer_id, kind="model", state=State.DELIVERED)
-    return _end_of_next_window(member, max(opened, sent.settled_at) if sent else opened)
+    # A receipt dated by a clock that was running ahead would hold the round until that date.
+    fetched = sent.settled_at if sent and sent.settled_at <= now else opened
+    return _end_of_next_window(member, max(opened, fetched))
 
 
 def _end_of_next_window(member: Row, after: float) -> float | None:

@@ -35,7 +35,8 @@ class NextOpenings:
     def next(self, peer_id: bytes, stored: bytes | None, now: float) -> float:
         """`stored` is the schedule as the store holds it. An open window opens `now`."""
         known = self._known.get(peer_id)
-        if known is None or known[0] != stored or not known[1] <= now < known[2]:
+        # Only so far ahead is searched, so "never" said by a clock in 1970 must not last.
+        if not (known and known[0] == stored and known[1] <= now < min(known[2], known[1] + DAY)):
             window = next(_windows(stored and cbor2.loads(stored), now), None)
             known = self._known[peer_id] = stored, now, window.start if window else math.inf
         return known[2]

@@ -76,3 +76,16 @@ def test_max_wait_bounds_an_agent_with_no_window_to_wait_for(bench, rule):
     announcing(bench, "late", rule) if rule else bench.agent("late")
     send(bench, early)
     assert hours_left(bench) == 3
+
+
+def test_a_receipt_from_when_the_clock_ran_ahead_does_not_hold_the_round(bench):
+    early = bench.agent("early")
+    late = announcing(bench, "late", Repeating(bench.clock.wall + HOUR, HOUR, 4 * HOUR))
+    send(bench, early)
+    bench.aggregate()
+    bench.clock.wall += 10 * DAY
+    bench.carry(bench.hub, late)
+    bench.carry(late, bench.hub)
+    bench.clock.wall -= 10 * DAY
+    send(bench, early, base=1)
+    assert hours_left(bench) == 2
