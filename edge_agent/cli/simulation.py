@@ -38,13 +38,12 @@ def print_report(report: dict[str, Any]) -> None:
         f"{count(report['fleet']['agents'], 'agent')} reached version {report['version']} in "
         f"{days[-1]['day']:g} days, with seed {report['seed']}. All five promises held."
     )
+    if struck := sum(report["faults"].values()):
+        say(f"{count(struck, 'fault')} struck; --json lists them by kind.")
     print()
-    columns = [_column(each) for each in groups + [report["fleet"]] * (len(groups) > 1)]
-    print_table(
-        ["", *(each.pop("name") for each in columns)],
-        ([row, *(c[row] for c in columns)] for row in columns[0]),
-    )
-    print()
+    _print_columns([_group(each) for each in groups + [report["fleet"]] * (len(groups) > 1)])
+    if report["relays"]:
+        _print_columns([_traffic(relay, "sums") for relay in report["relays"]])
     measures = [key for key in ("accuracy", "metric", "loss") if key in days[0]]
     shown = days[:: -math.ceil(len(days) / _DAYS_SHOWN)][::-1]
     print_table(
@@ -63,12 +62,26 @@ def print_report(report: dict[str, Any]) -> None:
     )
 
 
-def _column(group: dict[str, Any]) -> dict[str, Any]:
-    wait, ended, stale = (
-        group["median_wait_hours"],
-        group["budget_ended_day"],
-        group["mean_staleness"],
+def _print_columns(columns: list[dict[str, Any]]) -> None:
+    print_table(
+        ["", *(each.pop("name") for each in columns)],
+        ([row, *(c[row] for c in columns)] for row in columns[0]),
     )
+    print()
+
+
+def _group(group: dict[str, Any]) -> dict[str, Any]:
+    ended = group["budget_ended_day"]
+    return {
+        "agents": group["agents"],
+        **_traffic(group, "updates"),
+        "fewest runs left": group["runs_left"],
+        "first budget ended": "not yet" if ended is None else f"day {ended:.1f}",
+    }
+
+
+def _traffic(group: dict[str, Any], noun: str) -> dict[str, Any]:
+    wait, stale = group["median_wait_hours"], group["mean_staleness"]
 
     def airtime(way: str) -> str | None:
         seconds, available = group[f"airtime_{way}_seconds"], group["window_seconds"]
@@ -76,8 +89,7 @@ def _column(group: dict[str, Any]) -> dict[str, Any]:
 
     return {
         "name": group["name"],
-        "agents": group["agents"],
-        "updates made": group["updates_made"],
+        f"{noun} made": group["updates_made"],
         "  arrived": group["updates_arrived"],
         "  counted": group["updates_counted"],
         "  refused or too old": group["updates_refused"],
@@ -90,6 +102,4 @@ def _column(group: dict[str, Any]) -> dict[str, Any]:
         "bytes down": format_size(group["bytes_down"]),
         "airtime up, of windows": airtime("up"),
         "airtime down": airtime("down"),
-        "fewest runs left": group["runs_left"],
-        "first budget ended": "not yet" if ended is None else f"day {ended:.1f}",
     }

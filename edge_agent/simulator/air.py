@@ -1,4 +1,4 @@
-"""The radio path between one agent and the hub, and the count of what crosses it."""
+"""The radio path between one station and its hub, and the count of what crosses it."""
 
 import math
 from collections import deque
@@ -7,7 +7,7 @@ from functools import partial
 
 from edge_agent.node.windows import Source
 from edge_agent.simulator.host import Host
-from edge_agent.simulator.scenario import Group
+from edge_agent.simulator.scenario import Uplink
 from scheduler.spans import Span
 from scheduler.units import DAY
 from scheduler.windows import Window, timeline
@@ -20,16 +20,16 @@ _LARGEST_RECEIPT = 80
 class Air:
     """Carries datagrams only while a window is truly open, whatever either end's clock says."""
 
-    def __init__(self, agent: Host, hub: Host, group: Group, sources: Sequence[Source]) -> None:
-        self._world = agent.world
-        self._agent, self._hub = agent, hub
-        self._link = group.link
+    def __init__(self, host: Host, hub: Host, uplink: Uplink, sources: Sequence[Source]) -> None:
+        self._world = host.world
+        self._host, self._hub = host, hub
+        self._link = uplink.link
         self._sources = sources
         self._channels: dict[tuple[bool, float], Channel] = {}
         self._window: Window | None = None
         self._missed = False
         self.outages: list[Span] = [
-            (spell.start, spell.start + (spell.length or math.inf)) for spell in group.offline
+            (spell.start, spell.start + (spell.length or math.inf)) for spell in uplink.offline
         ]
         self.receipts_lost_until = -math.inf
         self.on_datagram: Callable[[], None] = lambda: None
@@ -54,7 +54,7 @@ class Air:
             return
         if now < self.receipts_lost_until and len(datagram) <= _LARGEST_RECEIPT:
             return
-        sender, receiver = (self._agent, self._hub) if up else (self._hub, self._agent)
+        sender, receiver = (self._host, self._hub) if up else (self._hub, self._host)
         for arrival in self._channel(up, rate).carry(len(datagram), now):
             self._world.at(arrival, partial(self._arrive, sender, receiver, datagram))
 
@@ -74,7 +74,7 @@ class Air:
             if self._window:
                 # A link that is always open is missed a day at a time.
                 occasion = max(self._window.opened, self._window.end - DAY) // 1
-                luck = self._world.chance(f"{self._agent.name} {occasion}").random()
+                luck = self._world.chance(f"{self._host.name} {occasion}").random()
                 self._missed = luck < self._link.missed_windows
         return self._window if self._window and self._window.start <= wall else None
 
@@ -84,6 +84,6 @@ class Air:
             quality = Quality(
                 rate, link.round_trip, link.loss, link.burst, link.duplication, link.reordering
             )
-            chance = self._world.chance(f"{self._agent.name} {up} {rate}")
+            chance = self._world.chance(f"{self._host.name} {up} {rate}")
             self._channels[up, rate] = Channel(quality, chance)
         return self._channels[up, rate]

@@ -30,6 +30,7 @@ class Host:
         self.home = Home(folder, self._clock, world.chance(name).randbytes, durable=False)
         self.emit: Callable[[bytes, Address], None]
         self.make_learner: Callable[[], Learner]
+        self.before_work: Callable[[], None] = lambda: None
         self.after_work: Callable[[], None] = lambda: None
         self.on_step: Callable[[], None] = lambda: None
         self._node: Node | None = None
@@ -98,6 +99,7 @@ class Host:
     def _step(self, work: Iterator[None]) -> None:
         if work is not self._work:
             return
+        self.before_work()
         try:
             next(work)
         except StopIteration, Refused:

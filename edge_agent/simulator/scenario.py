@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from edge_agent.errors import BadInput
+from edge_agent.hub.enrol import NO_SECURE_RELAYS
 from edge_agent.node.enrolment import check_name
 from edge_agent.readers.elements import read_satellites
 from edge_agent.readers.levels import Meaning, level_from
@@ -30,7 +31,7 @@ from scheduler.times import parse_time
 from scheduler.units import DAY
 from scheduler.windows import Always, Radio, Repeating, Rule
 
-MOST_AGENTS = 500
+MOST_AGENTS, MOST_RELAYS = 500, 100
 USUAL_START = parse_time("2027-01-01T00:00Z", 0)
 
 
@@ -136,12 +137,11 @@ class Order(Spell, Meaning):
         return level_from(self.means.value, self, "the order")
 
 
-class Group(Section):
-    name: Annotated[str, AfterValidator(_name)] = "agent"
-    count: Count = 1
-    tier: Annotated[Tier, BeforeValidator(lambda text: parse_tier(str(text)))] = Tier.SECRET
-    records: Annotated[int, Field(ge=0, le=10**6)] | None = None
-    records_per_day: Annotated[int, Field(ge=0, le=10**5)] = 0
+class Uplink(Section):
+    """How an agent or a relay reaches its hub: the top one, unless `relay` names another."""
+
+    name: Annotated[str, AfterValidator(_name)]
+    relay: str | None = None
     windows: list[Windows] = Field(default_factory=list)
     link: Link = Field(default_factory=Link)
     emcon: list[Order] = Field(default_factory=list)
@@ -150,8 +150,24 @@ class Group(Section):
     revoked_at: Duration | None = None
 
 
+class Relay(Uplink):
+    speaks_for: Count | None = None
+
+
+class Group(Uplink):
+    name: Annotated[str, AfterValidator(_name)] = "agent"
+    count: Count = 1
+    tier: Annotated[Tier, BeforeValidator(lambda text: parse_tier(str(text)))] = Tier.SECRET
+    records: Annotated[int, Field(ge=0, le=10**6)] | None = None
+    records_per_day: Annotated[int, Field(ge=0, le=10**5)] = 0
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{self.name}-{place + 1}" for place in range(self.count)]
+
+
 class Faults(Section):
-    """How often each strikes an agent in a day."""
+    """How often each strikes an agent or a relay in a day."""
 
     until: Duration
     restarts: Often = 1.0
@@ -163,6 +179,14 @@ class Faults(Section):
     reimports: Often = 0.2
     rollbacks: Often = 0.1
     strangers: Often = 1.0
+    rotations: Often = 0.1
+    lost_sticks: Often = 0.1
+    late_sticks: Often = 0.1
+    duplicated_sticks: Often = 0.1
+    reordered_sticks: Often = 0.1
+    damaged_sticks: Often = 0.1
+    round_restarts: Often = 0.3
+    round_dropouts: Often = 0.1
 
 
 class Scenario(Section):
@@ -170,6 +194,7 @@ class Scenario(Section):
     start: Annotated[float, BeforeValidator(lambda text: parse_time(str(text), 0))] = USUAL_START
     model: Model
     settings: dict[str, Any] = Field(default_factory=dict)
+    relays: Annotated[list[Relay], Field(max_length=MOST_RELAYS)] = Field(default_factory=list)
     agents: Annotated[list[Group], Field(min_length=1)]
     faults: Faults | None = None
 
@@ -184,7 +209,30 @@ class Scenario(Section):
             raise ValueError("each group of agents needs a name of its own")
         if self.faults and self.faults.until >= self.days * DAY:
             raise ValueError("faults must end before the last day, so that recovery can be checked")
+        if self.relays and settings.aggregation.secure:
+            raise ValueError(NO_SECURE_RELAYS)
         return self
+
+    @model_validator(mode="after")
+    def _a_tree(self) -> Self:
+        taken = {"hub", *(name.casefold() for group in self.agents for name in group.names)}
+        listed: set[str | None] = {None}
+        for each in (*self.relays, *self.agents):
+            if each.relay not in listed:
+                raise ValueError(
+                    f"{each.name} reports to {each.relay}, so that must be one of the relays, "
+                    "and be listed before any relay below it"
+                )
+            if isinstance(each, Relay):
+                if each.name.casefold() in taken:
+                    raise ValueError(f"the relay {each.name} needs a name of its own")
+                taken.add(each.name.casefold())
+                listed.add(each.name)
+        return self
+
+    def agents_below(self, relay: Relay) -> int:
+        own = sum(group.count for group in self.agents if group.relay == relay.name)
+        return own + sum(self.agents_below(r) for r in self.relays if r.relay == relay.name)
 
 
 def read_scenario(path: Path) -> Scenario:

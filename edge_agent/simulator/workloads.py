@@ -18,7 +18,8 @@ from edge_agent.errors import BadInput
 from edge_agent.hub import enrol as hub_enrol
 from edge_agent.learning import Learner, Scores, Stock
 from edge_agent.node import enrolment, versions
-from edge_agent.node.home import Home
+from edge_agent.node.home import Home, is_hub
+from edge_agent.relay import enrol as relay_enrol
 from edge_agent.simulator.scenario import Model
 from edge_agent.tiers import Tier
 from edge_agent.training.datasets import Dataset, read_dataset
@@ -63,7 +64,9 @@ class SizeOnly:
         hub_enrol.found(hub, settings, (self._layout, weights, b""), {}, authority)
 
     def join(self, home: Home, grant: Path, hub_address: str) -> None:
-        agent_enrol.join(home, *enrolment.read_grant(grant, home.identity), None, hub_address)
+        with home.read() as tx:
+            join = relay_enrol.join if is_hub(tx) else agent_enrol.join
+        join(home, *enrolment.read_grant(grant, home.identity), None, hub_address)
 
     def learner(self, home: Home) -> Learner:
         return _NoiseLearner(self._generator)

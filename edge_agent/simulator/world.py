@@ -2,6 +2,7 @@
 
 import heapq
 import random
+from collections import Counter
 from collections.abc import Callable
 from itertools import count
 
@@ -18,6 +19,8 @@ class World:
         self.start = start
         self.seed = seed
         self.now = 0.0
+        self.struck: Counter[str] = Counter()
+        self.checked: Counter[str] = Counter()
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._order = count()
 

@@ -38,8 +38,3 @@ def test_no_update_is_wasted_and_every_member_counts(story):
     for agent in simulate(STORIES[story])["agents"]:
         assert agent["updates_refused"] == 0
         assert agent["updates_counted"] >= max(2, agent["updates_made"] - 3)
-
-
-def test_rounds_go_on_through_faults():
-    report = simulate({"days": 7, "faults": {"until": "3d"}, "agents": [group(5)]})
-    assert all(agent["updates_counted"] >= 3 for agent in report["agents"])

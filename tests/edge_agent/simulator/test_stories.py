@@ -1,4 +1,3 @@
-import os
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -7,34 +6,17 @@ import numpy as np
 import pytest
 
 from edge_agent.codec import uplink
+from edge_agent.errors import BadInput
 from edge_agent.hub import intake, pushes
-from edge_agent.simulator.scenario import USUAL_START, read_scenario
+from edge_agent.settings import validated
+from edge_agent.simulator.scenario import USUAL_START, Scenario, read_scenario
 from edge_agent.steering import change_setting
 from edge_agent.worker import due
-from scheduler.units import DAY
+from scheduler.units import DAY, HOUR
+from tests.edge_agent.simulator.fleets import ROUGH, windows
 from tests.support import RECIPE, blobs, rows
 
 ALWAYS = [{"always": True, "rate": "256kbit"}]
-ROUGH = {"loss": 0.15, "burst": 3, "duplication": 0.1, "reordering": 0.1, "missed_windows": 0.15}
-SEEDS = range(*map(int, os.environ.get("FAULT_SEEDS", "0:3").split(":")))
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_the_promises_hold_under_faults_and_the_fleet_recovers(simulate, seed):
-    orders = [
-        {"from": "1d", "for": "1d"},
-        {"level": "restricted", "from": "3d", "for": "1d", "bytes_per_hour": "2kB"},
-    ]
-    report = simulate(
-        10,
-        {"count": 2, "link": ROUGH, "records_per_day": 20, "emcon": orders},
-        {"windows": ALWAYS, "link": {"loss": 0.1}, "emcon": [{"for": "3h", "every": "1d"}]},
-        {"windows": [], "courier_every": "1d"},
-        {"revoked_at": "2d"},
-        faults={"until": "6d", "restarts": 3, "cuts": 2, "lost_receipts": 1, "clock_steps": 1},
-        seed=seed,
-    )
-    assert report["days"][-1]["version"] > report["days"][6]["version"]
 
 
 @pytest.fixture
@@ -232,7 +214,7 @@ def test_an_ordered_push_brings_the_newest_model_even_behind_an_older_push(simul
     def meddle(fleet):
         def during_a_push():
             ordered.append(due.roll_back(fleet.hub.home, None, 0))
-            fleet.promises.note_newest()
+            fleet.promises.models.note_newest()
             change_setting(fleet.hub.home, "push.bytes_per_day", "0")
             pushes.request(fleet.hub.home, "group0-1", None, None)
             fleet.hub.ring()
@@ -246,3 +228,47 @@ def test_an_ordered_push_brings_the_newest_model_even_behind_an_older_push(simul
 
     report = simulate(0.35, slow, {"windows": ALWAYS}, parameters=26_000, prepare=meddle)
     assert report["agents"][0]["version"] == ordered[1]
+
+
+@pytest.mark.parametrize("error", [-USUAL_START, 10 * DAY])
+def test_pushes_go_on_after_the_hubs_clock_was_wrong(simulate, error):
+    def meddle(fleet):
+        def set_clock(error):
+            fleet.hub.clock_error = error
+            fleet.hub.ring()
+
+        fleet.world.at(3 * HOUR, partial(set_clock, error))
+        fleet.world.at(12 * HOUR + 8, partial(set_clock, 0))
+
+    silent = {"emcon": [{"from": "1h"}], "windows": windows("12h", allowance="4kB")}
+    settings = {"aggregation": {"buffer": 1}, "training": {"steps": 1}}
+    report = simulate(2.1, {}, silent, settings=settings, prepare=meddle)
+    assert report["agents"][1]["deployed"] >= 3
+
+
+def test_relays_are_reported_and_their_agents_count(cli, tmp_path):
+    (tmp_path / "plan.toml").write_text(
+        "days = 2\nmodel.parameters = 500\nsettings.training.steps = 1\n"
+        '[[relays]]\nname = "ship"\ncourier_every = "12h"\n'
+        '[[agents]]\ncount = 2\nrecords = 200\nrelay = "ship"\n'
+        'windows = [{ length = "20m", every = "12h", rate = "9.6kbit" }]'
+    )
+    report = cli(tmp_path, "simulate", tmp_path / "plan.toml", "--json")
+    (ship,) = report["relays"]
+    assert report["days"][-1]["updates_counted"] > ship["updates_counted"] >= report["version"] > 1
+    assert "sums made" in cli(tmp_path, "simulate", tmp_path / "plan.toml")
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ({"agents": [{"relay": "ship"}]}, "must be one of the relays"),
+        ({"relays": [{"name": "ship", "relay": "ship"}]}, "listed before"),
+        ({"relays": [{"name": "agent-1"}]}, "a name of its own"),
+        ({"relays": [{"name": "ship"}], "settings": {"aggregation": {"secure": True}}}, "secure"),
+    ],
+)
+def test_relays_that_cannot_be_are_refused(fields, complaint):
+    plan = {"days": 1, "model": {"parameters": 9}, "agents": [{}]} | fields
+    with pytest.raises(BadInput, match=complaint):
+        validated(Scenario, plan, "plan")

@@ -1,0 +1,1 @@
+"""Checks of the five promises, made as the simulation goes."""
