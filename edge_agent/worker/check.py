@@ -17,12 +17,12 @@ from edge_agent.node import versions, windows
 from edge_agent.node.home import Home, is_hub
 from edge_agent.privacy import ledger
 from edge_agent.privacy.randomness import Randomness
-from edge_agent.secure import terms
 from edge_agent.settings import Settings
 from edge_agent.training.learner import RecipeLearner
 from edge_agent.worker.recipes import SAMPLED_FOR_ADVICE
 from scheduler.units import DAY, format_duration, format_size
 from transport.link import airtime_bytes
+lazy from edge_agent.secure import terms
 
 Finding = tuple[str, bool | None, str]
 
@@ -30,7 +30,6 @@ _DAYS_AHEAD = 7
 _RECORDS_TIMED = 256
 _VALUES_SAMPLED = 200_000
 _BUNDLE_BYTES = 200
-_USUAL_GOODPUT = 0.85
 
 
 def check(home: Home, learner: RecipeLearner) -> dict[str, Any]:
@@ -120,7 +119,7 @@ def _link(home: Home, figures: dict[str, Any]) -> Iterator[Finding]:
         yield "link", hub, f"{about}{note}."
     else:
         shares = [
-            _USUAL_GOODPUT
+            windows.USUAL_GOODPUT
             * windows.capacity(each, orders)
             / airtime_bytes(size, each.radio.rate_bps)
             for each in coming
