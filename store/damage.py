@@ -11,7 +11,7 @@ from store import schema
 from store.errors import DamagedError
 
 _CODES = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
-_PHRASES = "Could not decode to UTF-8", "no such table"
+_PHRASES = "Could not decode to UTF-8", "no such table", "no such column", "unsupported file format"
 # These hold only raw bytes and numbers, in which any value can be read.
 _NOT_DECODED = schema.blobs, schema.record_hashes
 
@@ -32,7 +32,8 @@ class Mark:
 
     def clear(self) -> None:
         self._finding = None
-        self._path.unlink(missing_ok=True)
+        if self.is_set():  # On a read-only disk, even unlinking nothing fails.
+            self._path.unlink(missing_ok=True)
 
     def is_set(self) -> bool:
         return self._finding is not None or os.access(self._path, os.F_OK)

@@ -4,7 +4,7 @@ import errno
 import re
 import sqlite3
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import sqlalchemy as sql
@@ -41,8 +41,11 @@ class Database:
         self._mark = damage.Mark(path)
         self._inode = _inode(path)
         self._engine = sql.create_engine("sqlite://", creator=self._connect, poolclass=sql.NullPool)
-        with self._explained():
-            self._connection = self._engine.connect()
+        try:
+            with self._explained():
+                self._connection = self._engine.connect()
+        except UnicodeDecodeError:  # SQLite's complaint quotes the damaged text of a schema.
+            raise self._mark.set("its schema is not text") from None
 
     @classmethod
     def create(cls, path: Path, *, durable: bool = True) -> Database:
@@ -173,6 +176,9 @@ class Database:
             self._recall.forget()
             if isinstance(error, StoreError):
                 self._data_version = _IN_DOUBT
+                # A commit that timed out is still open, and would lock out every other process.
+                with suppress(sqlite3.Error):
+                    self._driver.rollback()
             raise
 
     def _complete_last_commit(self) -> None:

@@ -6,7 +6,7 @@ from alembic.migration import MigrationContext
 
 from store import outbox, records, schema
 from store.database import Database
-from store.errors import StoreError
+from store.errors import DamagedError, StoreError
 from store.files import replacing
 
 
@@ -125,3 +125,44 @@ def test_a_reader_holds_its_lock_even_when_it_recalls_every_answer(database):
 
     with database.read(), pytest.raises(StoreError, match="locked"):
         change()
+
+
+def test_a_commit_that_times_out_leaves_no_lock_behind(database):
+    hasty, other = (Database.open(database.path, patience=0) for _ in range(2))
+    with database.read(), pytest.raises(StoreError, match="locked"), hasty.write() as tx:
+        tx.set_fact("key", "lost")
+    with other.write() as tx:
+        assert tx.fact("key") is None
+
+
+def test_nothing_more_of_a_joint_commit_is_kept_once_a_full_disk_has_undone_it(database):
+    def fill_and_go_on():
+        with database.one_commit():
+            with pytest.raises(StoreError, match="disk is full"), database.write() as tx:
+                tx.add_blob(bytes(100_000))
+            with database.write() as tx:
+                tx.set_fact("key", "half")
+
+    with database.read() as tx:
+        tx.connection.exec_driver_sql("PRAGMA max_page_count = 1")
+    with pytest.raises(StoreError, match="joint commit"):
+        fill_and_go_on()
+    with database.read() as tx:
+        assert tx.fact("key") is None
+
+
+@pytest.mark.parametrize(
+    ("whole", "harmed"),
+    [
+        (b"steps_done", b"steps_dome"),
+        (b"CREATE TABLE runs", b"CREATE T\xc1BLE runs"),
+        (b"\0\0\0\4\0\0\0\0\0\0\0\0\0\0\0\1", b"\0\0\0\7\0\0\0\0\0\0\0\0\0\0\0\1"),
+    ],
+    ids=["a column's name", "not text", "the format number"],
+)
+def test_damage_to_the_schema_itself_is_marked(database, whole, harmed):
+    database.close()
+    database.path.write_bytes(database.path.read_bytes().replace(whole, harmed))
+    with pytest.raises(DamagedError):
+        Database.open(database.path).check()
+    assert database.fault()
