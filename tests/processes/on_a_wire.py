@@ -1,17 +1,20 @@
 """Silence, as the far end of a link sees it. test_silence_on_a_wire.py runs this in namespaces."""
 
+import os
 import signal
 import time
 from contextlib import ExitStack
 
 import pytest
 
+from edge_agent.cli import emcon
 from edge_agent.demo.cast import Process
 from edge_agent.hub import pushes
 from edge_agent.steering import change_setting, set_paused
 from tests.processes.field import command, listening
 from tests.processes.wire import FAR, KERNEL_KINDS, Wire, install_firewall, on_the_vehicle, shell
 from tests.support import Bench, recipe_of, rows, slots, train, wait_for, weights
+from transport.udp import unsent_bytes
 
 RECIPE = recipe_of("nn.Sequential(nn.Linear(8, 400), nn.Linear(400, 400), nn.Linear(400, 3))")
 SETTINGS = {
@@ -76,7 +79,8 @@ def vehicle(tmp_path, cleanup, wire):
     return Vehicle(tmp_path, cleanup)
 
 
-@pytest.mark.parametrize("has_firewall", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("has_firewall", [False, True])
 def test_silence_in_mid_transfer(vehicle, wire, cleanup, has_firewall):
     bench = vehicle.bench
     if has_firewall:
@@ -124,3 +128,14 @@ def test_silence_on_a_radio_that_is_slower_than_its_window_says(vehicle, wire):
     time.sleep(QUIET_SECONDS)
     print(f"from the vehicle before silence: {before}; in silence: {wire.seen()[0] - before}")
     assert wire.seen()[0]["udp"] == before["udp"]
+
+
+@pytest.mark.long
+def test_a_radio_that_is_stuck_gets_a_warning(vehicle, cli, monkeypatch):
+    shell("tc -n vehicle qdisc add dev radio0 root tbf rate 8bit burst 4000 limit 1mb")
+    vehicle.command("window", "add", "--always", "--rate", "2Mbit", "--hub", f"{FAR}:4720")
+    vehicle.start()
+    monkeypatch.setattr(emcon, "_DRAIN_PATIENCE", 0.2)
+    with on_the_vehicle():
+        wait_for(lambda: unsent_bytes(os.getuid()) > 10_000)
+        assert "turn the radio off" in cli(vehicle.home, "emcon", "set", "silent")
