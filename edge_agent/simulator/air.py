@@ -63,9 +63,10 @@ class Air:
         return sum(window.end - window.start for window in found)
 
     def _arrive(self, sender: Host, receiver: Host, datagram: bytes) -> None:
-        if receiver.is_up:
+        # A replay may draw a question if the first copy could not be read, as if it were lost.
+        if receiver.is_up and receiver.knows_keys_of(sender):
             self.overheard.append((receiver, datagram))
-            receiver.receive(datagram, sender.address)
+        receiver.receive(datagram, sender.address)
 
     def _open_window(self) -> Window | None:
         wall = self._world.start + self._world.now

@@ -215,9 +215,7 @@ class Mishaps:
     def _forge(self, victim: Host, reader: Host, message: messages.Message) -> None:
         """A stick signed with the victim's retired key, if the reader knows better by now."""
         node_id, signer = victim.home.identity.public.node_id, self._stolen.get(victim)
-        with reader.home.read() as tx:
-            known = keys.lineage_of(tx.get(schema.peers, node_id=node_id)).current
-        if signer is None or known != victim.home.identity.public:
+        if signer is None or not reader.knows_keys_of(victim):
             signer = Identity.generate(self._chance.randbytes)
         kind, body = messages.kind_of(message), messages.encode(message)
         forged = bundle.seal(signer, reader.home.identity.public, kind, body)

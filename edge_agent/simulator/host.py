@@ -6,12 +6,14 @@ from pathlib import Path
 
 from edge_agent.errors import Refused
 from edge_agent.learning import Learner
+from edge_agent.node import mail
 from edge_agent.node.home import Home
 from edge_agent.node.node import Node
 from edge_agent.roles import role_of
 from edge_agent.simulator.world import World
 from edge_agent.worker.due import do_due_work
 from scheduler.clock import Instant
+from store import schema
 from transport.link import Address
 
 _WORKER_START_SECONDS = 3.0
@@ -41,6 +43,12 @@ class Host:
     @property
     def is_up(self) -> bool:
         return self._node is not None
+
+    def knows_keys_of(self, peer: Host) -> bool:
+        """Whether it has followed all of the peer's rotations."""
+        newest = peer.home.identity.public
+        with self.home.read() as tx:
+            return mail.identity_of(tx.get(schema.peers, node_id=newest.node_id)) == newest
 
     def start(self) -> None:
         if self._node is None:
