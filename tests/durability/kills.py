@@ -67,7 +67,7 @@ class Fleet:
             rate=_RATE,
             loss=0.05,
             training={"min_interval": "0s", "steps": 20},
-            privacy={"runs_per_record": 200},
+            privacy={"runs_per_record": 1000},
             aggregation={"buffer": agents},
         )
         hub_address = "{}:{}".format(*field.hub_address)
@@ -99,10 +99,10 @@ class Fleet:
         wait_for(lambda: self.version >= versions_owed, _STALL_SECONDS)
         self._facts |= promises.achieved(self.homes)
         blind = self._random.random() < _BLIND_SHARE
-        deadline = time.monotonic() + _STALL_SECONDS
-        while not (victim := self._stop_one(blind)):
+        deadline, began_at = time.monotonic() + _STALL_SECONDS, self.version
+        # On a fast machine a round offers few glimpses, so each round that passes raises the odds.
+        while not (victim := self._watch(blind, eagerness=4 ** (self.version - began_at))):
             assert time.monotonic() < deadline, "the fleet has stalled"
-            time.sleep(_GLANCE_SECONDS)
         daemon, pid, hit = victim
         self.hits[hit] += 1
         try:
@@ -130,7 +130,14 @@ class Fleet:
             assert all(row.state == "counted" for row in sent if row.base_version < target - 2)
             assert any(row.state == "counted" for row in sent)
 
-    def _stop_one(self, blind):
+    def _watch(self, blind, eagerness):
+        for _ in range(round(1 / _GLANCE_SECONDS)):
+            if victim := self._stop_one(blind, eagerness):
+                return victim
+            time.sleep(_GLANCE_SECONDS)
+        return None
+
+    def _stop_one(self, blind, eagerness):
         """A process that is frozen, so that what it was seen doing is what the kill cuts."""
         for daemon in self._random.sample(self.daemons, len(self.daemons)):
             daemon.check()
@@ -141,7 +148,7 @@ class Fleet:
             for pid, work in self._random.sample(list(workers.items()), len(workers)):
                 role = "hub" if daemon is self.daemons[0] else "agent"
                 who = f"{role} {'daemon' if pid == daemon.pid else 'worker'}"
-                odds = 1 / (2 + self.hits[who, work]) ** 2
+                odds = eagerness / (2 + self.hits[who, work]) ** 2
                 if blind or (work not in (IDLE, STARTING) and self._random.random() < odds):
                     with suppress(ProcessLookupError, FileNotFoundError):
                         os.kill(pid, signal.SIGSTOP)

@@ -27,8 +27,7 @@ class Site:
     def __init__(self, folder):
         self.folder, self.inputs = folder / "disk", folder / "inputs"
         self.inputs.mkdir(parents=True)
-        self.told = []
-        self._homes, self._clock = {}, FakeClock()
+        self._homes = {}
         self.restore({})
 
     def __truediv__(self, name):
@@ -44,7 +43,8 @@ class Site:
         while self._homes:
             self._homes.popitem()[1].close()
         gc.collect()  # A command leaves its database for the end of its process to close.
-        self.told, self._clock.wall = [], time.time()
+        self.told, self._clock = [], FakeClock()
+        self._clock.wall = time.time()  # The commands have the real one.
         disk.write_tree(self.folder, tree)
 
     def homes(self):
@@ -67,7 +67,7 @@ class Site:
             raise Failure(printed.getvalue())
 
     def link(self, caller, called, until):
-        """Two nodes, which outlive faults as their daemons would."""
+        """Two nodes, which outlive faults as their daemons would, or are started again."""
         ends = {("127.0.0.1", 1): self[caller], ("127.0.0.1", 4720): self[called]}
         inboxes, faults = {address: [] for address in ends}, 0
 
@@ -78,15 +78,15 @@ class Site:
 
             return Node(ends[source], role_of(ends[source]), emit, str)
 
-        nodes = {address: node_at(address) for address in ends}
-        deadline = self._clock.uptime + _LINK_SECONDS
-        while not until(self):
+        nodes, deadline = {}, self._clock.uptime + _LINK_SECONDS
+        while len(nodes) < len(ends) or not until(self):
             if self._clock.uptime > deadline or faults > _LINK_FAULTS:
                 raise Failure("the link got nowhere")
             wake_at = deadline + 1
-            for address, node in nodes.items():
+            for address in ends:
                 arrivals, inboxes[address] = inboxes[address], []
                 try:
+                    node = nodes[address] = nodes.get(address) or node_at(address)
                     node.receive_all(arrivals)
                     wake_at = min(wake_at, node.advance())
                 except Exception as error:
