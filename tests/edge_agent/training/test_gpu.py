@@ -101,26 +101,38 @@ class Net(nn.LSTM):
     assert train(Bench(tmp_path, recipe).agent(records=100))["steps"] == 12
 
 
-# Each does well on a CPU. Made-up records are small, so the last two fail in mid-run.
-GPU_FAULTS = {
-    "tensor left on the CPU": "out * torch.ones(3)",
-    "out of memory": "out + (torch.empty(1 << 40, device='cuda')[0] if real(out) else 0)",
-    "assertion in a kernel": "out + (out.take(y + 99) if real(out) else 0)",
-}
+# Made-up records are small, so these fail only after the charge.
+FAULTY = """
+import os
 
-
-@needs_a_gpu
-@pytest.mark.parametrize("fault", GPU_FAULTS)
-def test_a_job_that_fails_on_the_gpu_is_done_on_the_cpu(tmp_path, fault, capfd, monkeypatch):
-    loss = f"""
-def real(out): return out.is_cuda and out.abs().max() > 100
-def loss(out, y): return nn.functional.cross_entropy({GPU_FAULTS[fault]}, y, reduction="none")
+def loss(out, y):
+    if out.abs().max() > 100 and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        {fault}
+    return nn.functional.cross_entropy(out, y, reduction="none")
 """
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "is_available", lambda: False)
-        bench = Bench(tmp_path, recipe_of("nn.Linear(8, 3)", loss), real_time=True)
-        home, (x, y) = bench.agent(), blobs(100)
-        bench.add(home, 1e4 * x, y)
+GPU_FAULTS = [
+    pytest.param("out = out * torch.ones(3)", id="tensor left on the CPU", marks=needs_a_gpu),
+    pytest.param("out.new_empty(1 << 40)", id="out of memory", marks=needs_a_gpu),
+    pytest.param("out = out + out.take(y + 99)", id="assertion in a kernel", marks=needs_a_gpu),
+    pytest.param(
+        "torch.cuda.is_available = lambda: True; raise RuntimeError('CUDA')", id="feigned"
+    ),
+]
+
+
+@pytest.mark.parametrize("fault", GPU_FAULTS)
+def test_a_run_that_fails_on_the_gpu_is_finished_on_the_cpu(tmp_path, fault, capfd):
+    recipe = recipe_of("nn.Linear(8, 3)", FAULTY.format(fault=fault))
+    bench, (x, y) = Bench(tmp_path, recipe, real_time=True), blobs(100)
+    x[1:] *= 1e4  # The first is tried as it is added.
+    bench.add(home := bench.agent(), x, y)
     assert in_worker(home, "train")["steps"] == 12
     assert "Working on the CPU" in capfd.readouterr().err
     assert len(rows(home, "charges")) == 1
+
+
+def test_a_recipe_cannot_lower_the_precision_as_it_loads(tmp_path):
+    lower = "torch.set_float32_matmul_precision('medium'); torch.backends.cudnn.allow_tf32 = True"
+    train(Bench(tmp_path, recipe_of("nn.Linear(8, 3)", lower)).agent(records=100))
+    assert torch.get_float32_matmul_precision() == "highest"
+    assert not torch.backends.cudnn.allow_tf32
