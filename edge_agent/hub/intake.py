@@ -5,10 +5,12 @@ from edge_agent.node import guest, messages
 from edge_agent.node.home import Home
 from edge_agent.node.messages import SHORT_HASH_BYTES, Update
 from scheduler.clock import Instant
+from scheduler.units import DAY
 from store import schema
 from store.transaction import Row, Transaction
 
 BUFFERED, RELAYED, AWAITED = "buffered", "relayed", "awaited"
+_LONGEST_GAP_BY_CALENDAR = 90 * DAY
 _FORKED = "its home was restored from a copy or cloned, so its privacy ledger may have gone back"
 
 
@@ -77,9 +79,13 @@ def take_update(home: Home, tx: Transaction, peer: Row, update: Update) -> Row |
 
 
 def note_report(home: Home, tx: Transaction, member: Row) -> None:
-    now = home.clock()
+    now, then = home.clock(), Instant(*member.last_reported)
+    gap = now.since(then)
+    if gap - now.surely_since(then) > _LONGEST_GAP_BY_CALENDAR:
+        # A wrong date at either end is likelier, and rounds wait for multiples of this gap.
+        gap = max(now.surely_since(then), member.usual_gap or 0.0)
     # Two reports in one window must not make an agent seem to report every few seconds.
-    gap = max(now.since(Instant(*member.last_reported)), 0.7 * (member.usual_gap or 0.0))
+    gap = max(gap, 0.7 * (member.usual_gap or 0.0))
     usual_gap = None if member.runs_left is None else gap
     tx.update(schema.members, {"peer_id": member.peer_id}, last_reported=now, usual_gap=usual_gap)
 
