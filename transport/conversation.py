@@ -23,6 +23,7 @@ _LONGEST_PUSH_CALL_SECONDS = 10.0  # the most that a receiver's restart can cost
 _LONGEST_PROBE_WAIT = 600.0
 _QUICK_PROBES = 24
 _TRIAL_PROBES = 7
+_IDLE_TRIALS_APART = 3600.0
 _HELLO_BYTES = 70
 _IDLE_SHARE = 1 / 2000  # of the airtime, for the first renewal; each later one waits longer
 _BRIEF_IDLE_FACTOR = 16
@@ -139,6 +140,7 @@ class Lease(Conversation):
         size = opening.datagram_bytes + IP_UDP_HEADER_BYTES
         super().__init__(Path(opening.rate_bps, size, opening.round_trip, former), now, address)
         self._trial_from: int | None = 0  # the first datagram sent to an address on trial
+        self._proven_host, self._proven_at = "", -math.inf
 
     @property
     def on_trial(self) -> bool:
@@ -170,20 +172,27 @@ class Lease(Conversation):
             self.address, self._trial_from = source, self.session.next_number
             self.drop_question()
         elif report and self._trial_from is not None and report.seen >= self._trial_from:
+            self._proven_host, self._proven_at = source[0], self.heard_at
             self.end_trial()
 
     def end_trial(self) -> None:
         self._trial_from = None
 
     def hello_at(self, *, cargo_waits: bool = False) -> float:
-        if self.on_trial and self._question is None:
-            return -math.inf
-        if self.on_trial and cargo_waits and self._probes < _TRIAL_PROBES:
+        if not self.on_trial or self._probes >= _TRIAL_PROBES:
+            return math.inf
+        if self._question is not None:
             return self._asked_at + self.path.timeout * 2.0**self._probes
-        return math.inf
+        return -math.inf if cargo_waits or not self._is_rebinding else math.inf
 
     def wants_answer(self, now: float) -> bool:
         return self.on_trial
+
+    @property
+    def _is_rebinding(self) -> bool:
+        """A translator that gives each idle renewal a new port will forget this one too."""
+        is_recent = self.heard_at < self._proven_at + _IDLE_TRIALS_APART
+        return is_recent and self.address[0] == self._proven_host
 
 
 class Call(Conversation):

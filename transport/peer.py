@@ -213,15 +213,14 @@ class Peer:
             self._told_address = address
 
     def _next_turn(self, now: float) -> Turn | None:
-        speakers = self._live
-        push = next((each for each in speakers if each.one_way_loss is not None), None)
+        push = next((each for each in self._live if each.one_way_loss is not None), None)
         # Being called shows that the peer is there, so a lease comes before a call of our own.
-        two_way = next((each for each in speakers if each is self._lease), None) or next(
-            (each for each in speakers if each is not push), None
+        two_way = next((each for each in self._live if each is self._lease), None) or next(
+            (each for each in self._live if each is not push), None
         )
         sending = self.sender.choose(push, two_way)
         best = None
-        for speaker in speakers:
+        for speaker in self._live:
             if speaker.spent:
                 continue
             owes = speaker.report_due or (speaker is two_way and bool(self._receiver.receipts))

@@ -188,8 +188,8 @@ def withheld(rig, node, seconds):
 
 
 @pytest.mark.parametrize("restart", [False, True])
-@pytest.mark.parametrize(("waiting", "questions"), [(0, 1), (100_000, 8)])
-def test_a_call_that_never_arrived_draws_only_questions(rig, restart, waiting, questions):
+@pytest.mark.parametrize("waiting", [0, 100_000])
+def test_a_call_that_never_arrived_draws_only_questions(rig, restart, waiting):
     exchange(rig)
     first = withheld(rig, rig.agent, 3600)[0]
     if restart:
@@ -200,7 +200,7 @@ def test_a_call_that_never_arrived_draws_only_questions(rig, restart, waiting, q
     for _ in range(2):
         rig.hub.link.receive(first.datagram, ELSEWHERE, rig.now)
         rig.run(4000)
-    assert len(rig.hub.sent) == questions
+    assert len(rig.hub.sent) == 8
     assert max(sent.size for sent in rig.hub.sent) < 70
     assert set(rig.hub.addresses_heard) == {rig.agent.address}
     rig.call()
@@ -262,6 +262,44 @@ def test_an_idle_call_from_a_new_address_costs_one_more_datagram(rig):
     rig.run(100)
     assert (len(rig.agent.sent), len(rig.hub.sent)) == (2, 1)
     assert rig.hub.addresses_heard[-1] == ("agent", 2)
+
+
+def test_the_hub_learns_where_to_push_although_idle_calls_meet_loss(rig):
+    rig.set_quality(Quality(9600, 1.5, 0.2))
+    for port in range(50):
+        rig.agent.address = ("agent", port)
+        rig.call(600)
+        rig.run(700)
+        assert rig.hub.addresses_heard[-1] == rig.agent.address
+
+
+@pytest.mark.parametrize("rate_bps", [9600, 1_000_000])
+def test_a_translator_that_forgets_idle_ports_costs_little_airtime(rig, rate_bps):
+    last_used = 0.0
+
+    def rebinds(node, datagram):
+        nonlocal last_used
+        if node is rig.agent and rig.now > last_used + 30:
+            node.address = ("agent", node.address[1] + 1)
+        last_used = rig.now
+        return False
+
+    rig.set_quality(Quality(rate_bps, 1.0))
+    rig.loses = rebinds
+    rig.call()
+    rig.run(86_400)
+    assert rig.agent.bytes_sent + rig.hub.bytes_sent < 20_000
+    rig.hub.queue(3000)
+    assert rig.drain(1300)
+
+
+def test_an_idle_agent_is_followed_from_host_to_host(rig):
+    exchange(rig)
+    rig.call()
+    for host in "satellite", "cellular", "harbour":
+        rig.agent.address = (host, 1)
+        rig.run(1300)
+        assert rig.hub.addresses_heard[-1] == rig.agent.address
 
 
 def test_the_hub_follows_an_agent_to_a_new_address(rig):
