@@ -2,6 +2,7 @@
 
 import ipaddress
 import socket
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -39,16 +40,19 @@ def is_literal(host: str) -> bool:
     return True
 
 
-def unsent_bytes(user_id: int) -> int:
-    """What the kernel still holds of a user's datagrams, for a slow device or an ARP answer."""
-    unsent = 0
+def unsent_bytes(user_id: int, port: int | None = None) -> int:
+    """What the kernel still holds of a port's datagrams, for a slow device or an ARP answer.
+
+    Where the port is not known, or is not one of the user's, all of theirs count.
+    """
+    unsent = Counter[int | None]()
     for table in ("udp", "udp6"):
         with suppress(OSError):
             for line in Path("/proc/net", table).read_text().splitlines()[1:]:
-                _, _, _, _, queues, _, _, owner, *_ = line.split()
+                _, local, _, _, queues, _, _, owner, *_ = line.split()
                 if int(owner) == user_id:
-                    unsent += int(queues.partition(":")[0], 16)
-    return unsent
+                    unsent[int(local[-4:], 16)] += int(queues.partition(":")[0], 16)
+    return unsent.get(port, unsent.total())
 
 
 class Port:

@@ -2,7 +2,7 @@
 
 import typer
 
-from edge_agent.cli.emcon import book_of, follow_through
+from edge_agent.cli.emcon import book_of, ordering, say_level
 from edge_agent.cli.shared import Json, group, print_json, say
 from edge_agent.errors import Refused
 from edge_agent.node import emcon
@@ -26,10 +26,10 @@ def show(context: typer.Context, as_json: Json = False) -> None:
 @app.command()
 def confirm(context: typer.Context) -> None:
     """Vouch that the clock is right, so that timed orders follow it again."""
-    book = book_of(context)
-    now = book.read().orders.anchor.wall
+    now = book_of(context).read().orders.anchor.wall
     if now < EARLIEST_PLAUSIBLE:
         raise Refused(f"the clock says {format_time(now)}, which cannot be right; set it first")
-    changed = emcon.confirm_clock(book)
-    say(f"The clock is confirmed at {format_time(now)}.")
-    follow_through(context, changed)
+    with ordering(context) as book:
+        changed = emcon.confirm_clock(book)
+        say(f"The clock is confirmed at {format_time(now)}.")
+        say_level(changed)

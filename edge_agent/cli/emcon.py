@@ -3,6 +3,8 @@
 import math
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -23,6 +25,7 @@ lazy from edge_agent.node import hooks
 lazy from edge_agent.node.home import Home
 lazy from edge_agent.readers.levels import Meaning, level_from, read_levels
 lazy from edge_agent.settings import validated
+lazy from store.errors import StoreError
 lazy from transport.udp import unsent_bytes
 
 app = group("Order radio silence, or limit transmission.")
@@ -35,6 +38,18 @@ def book_of(context: typer.Context) -> OrderBook:
     paths = paths_of(context)
     paths.require_node()
     return OrderBook(paths.emcon, system_clock)
+
+
+@contextmanager
+def ordering(context: typer.Context) -> Iterator[OrderBook]:
+    """Whatever then holds is carried out, since a change that fails may leave silence."""
+    book = book_of(context)
+    try:
+        yield book
+    finally:
+        with suppress(OSError):
+            sys.stdout.flush()
+        _carry_out(Home(paths_of(context).folder, patience=_AUDIT_PATIENCE))
 
 
 @app.command("set")
@@ -65,44 +80,46 @@ def set_level(
     ] = None,
 ) -> None:
     """Set the standing level, or give a timed order. The strictest in force wins."""
-    book = book_of(context)
-    chosen = book.read().level_named(level)
+    before = book_of(context).read()
+    chosen = before.level_named(level)
     caps = {"bytes_per_hour": size, "airtime_per_hour": airtime, "kinds": kinds}
     if given := {name: value for name, value in caps.items() if value is not None}:
         chosen = _with_caps(chosen, given)
     when = _when(system_clock().wall, duration, start, until, every, daily)
-    lost = not book.read().readable
-    policy = (
-        emcon.set_standing(book, chosen) if when is None else emcon.add_order(book, chosen, when)
-    )
-    if when is not None:
-        order = policy.orders.timed[-1] if policy.orders.timed else None
-        say(
-            f"Order {order.id}: {emcon.describe_order(order)}."
-            if order
-            else "The order is over already."
-        )
-    if lost and not policy.is_newer:
-        say("The earlier orders were unreadable and are gone. Give again any that still apply.")
-    follow_through(context, policy, wanted=chosen if when is None else None)
+    with ordering(context) as book:
+        if when is None:
+            policy = emcon.set_standing(book, chosen)
+        else:
+            policy = emcon.add_order(book, chosen, when)
+            order = policy.orders.timed[-1] if policy.orders.timed else None
+            say(
+                f"Order {order.id}: {emcon.describe_order(order)}."
+                if order
+                else "The order is over already."
+            )
+        if not (before.readable or before.is_newer):
+            say("The earlier orders were unreadable and are gone. Give again any that still apply.")
+        say_level(policy, wanted=chosen if when is None else None)
 
 
 @app.command()
 def cancel(context: typer.Context, order: Annotated[int, number("ID")]) -> None:
     """Withdraw a timed order."""
-    policy = emcon.cancel(book_of(context), order)
-    say(f"Order {order} is cancelled.")
-    follow_through(context, policy)
+    with ordering(context) as book:
+        policy = emcon.cancel(book, order)
+        say(f"Order {order} is cancelled.")
+        say_level(policy)
 
 
 @app.command()
 def policy(context: typer.Context, file: Path) -> None:
     """Install a unit's own level names, from a TOML file."""
     levels = read_levels(file)
-    changed = emcon.name_levels(book_of(context), levels)
-    for level in levels:
-        say(emcon.describe_level(level), "  ")
-    follow_through(context, changed)
+    with ordering(context) as book:
+        changed = emcon.name_levels(book, levels)
+        for level in levels:
+            say(emcon.describe_level(level), "  ")
+        say_level(changed)
 
 
 @app.command()
@@ -126,7 +143,7 @@ def show(context: typer.Context, as_json: Json = False) -> None:
         return print_json(
             fields | {"clock_in_doubt": orders.clock_shuts_gate, "readable": current.readable}
         )
-    _say_level(current, None)
+    say_level(current)
     if orders.timed:
         say(f"The standing level is {emcon.describe_level(orders.standing)}.")
         rows = (
@@ -139,14 +156,9 @@ def show(context: typer.Context, as_json: Json = False) -> None:
     return None
 
 
-def follow_through(context: typer.Context, changed: Policy, wanted: Level | None = None) -> None:
+def _carry_out(home: Home) -> None:
     """The order already holds. Nothing here may make it seem to have failed."""
-    paths = paths_of(context)
-    is_running = paths.ring()
-    _say_level(changed, wanted)
-    sys.stdout.flush()
-
-    home = Home(paths.folder, patience=_AUDIT_PATIENCE)
+    is_running = home.paths.ring()
     for step in (hooks.announce_emcon, hooks.log_emcon_changes):
         try:
             fault = step(home)
@@ -154,14 +166,17 @@ def follow_through(context: typer.Context, changed: Policy, wanted: Level | None
             fault = str(as_failure(error))
         if fault:
             say(fault, "warning: ", sys.stderr)
-    if is_running and changed.orders.level.mode == Mode.SILENT:
-        _wait_until_drained(paths.doorbell.stat().st_uid)
+    if is_running and home.orders.read().orders.level.mode == Mode.SILENT:
+        _wait_until_drained(home)
 
 
-def _wait_until_drained(daemon_user: int) -> None:
+def _wait_until_drained(home: Home) -> None:
     """Datagrams cannot be called back from the kernel, so silence begins when the last has left."""
+    daemon_user, port = home.paths.doorbell.stat().st_uid, None
+    with suppress(Failure, StoreError, OSError), home.read() as tx:
+        port = tx.fact("port")
     deadline = time.monotonic() + _DRAIN_PATIENCE
-    while unsent_bytes(daemon_user):
+    while unsent_bytes(daemon_user, port):
         if time.monotonic() > deadline:
             backlog = (
                 "the kernel still holds earlier packets, and may send them; turn the radio off"
@@ -171,7 +186,7 @@ def _wait_until_drained(daemon_user: int) -> None:
     return None
 
 
-def _say_level(current: Policy, wanted: Level | None) -> None:
+def say_level(current: Policy, wanted: Level | None = None) -> None:
     orders = current.orders
     level = emcon.describe_in_force(orders)
     if current.is_newer:
