@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from edge_agent.errors import BadInput
 from edge_agent.training.forms import Form
@@ -32,7 +33,7 @@ class Feeder:
     float_type: torch.dtype
     whole_inputs: bool
     whole_targets: bool
-    channels: int
+    channels: int  # 0 leaves each picture grey or colour, as it is
     shape: tuple[int, ...] | None = None
     stored_as: tuple[tuple[int, ...], str] = (), "<f4"
 
@@ -51,6 +52,8 @@ class Feeder:
             try:
                 feeder = feeder.shaped_for(first)
                 feeder._try(model, *feeder.synthetic(SYNTHETIC_RECORDS))
+                if count == 3 and feeder._tells_grey_from_colour(model, first):
+                    return replace(feeder, channels=0).shaped_for(first)
                 return feeder
             except BadInput as fault:
                 is_converted = bool(count) and count != len(first)
@@ -107,7 +110,7 @@ class Feeder:
             record = record / 255
             if len(record) == 3 and self.channels == 1:
                 record = torch.tensordot(torch.tensor(_LUMINANCE), record, dims=1)[None]
-            record = record.expand(self.channels, -1, -1).contiguous()
+            record = record.expand(self.channels or -1, -1, -1).contiguous()
         return torch.as_tensor(self.recipe.prepare(record)) if self.recipe.prepare else record
 
     def targets(self, targets: NDArray[Any]) -> Tensor:
@@ -174,6 +177,25 @@ class Feeder:
             with self.recipe.blamed("cannot compute the loss of these labels"):
                 losses = self.recipe.loss(output, targets)
                 torch.autograd.grad(losses.sum(), trained, allow_unused=True)
+
+    def _tells_grey_from_colour(self, model: nn.Module, first: NDArray[Any]) -> bool:
+        """Whether the model takes one channel too, and does more with three than average them."""
+        try:
+            grey = replace(self, channels=1).shaped_for(first)
+            grey._try(model, *grey.synthetic(SYNTHETIC_RECORDS))
+        except BadInput:
+            return False
+        colour = 255 * np.random.default_rng(0).random((3, *first.shape[1:]), np.float32)
+        with self.recipe.blamed("fails on a grey picture"), evaluating(model), torch.no_grad():
+            one, three = (
+                tree_leaves(model(self._cast(each.prepared(picture)[None])))
+                for each, picture in ((grey, colour.mean(0, keepdims=True)), (self, colour))
+            )
+        return any(
+            a.shape != b.shape or not torch.allclose(a, b, rtol=1e-3, atol=1e-5)
+            for a, b in zip(one, three, strict=False)
+            if isinstance(a, Tensor)
+        )
 
     def _check_classes(self, output: Any) -> None:
         classes = self.recipe.classes

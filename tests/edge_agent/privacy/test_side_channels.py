@@ -7,6 +7,7 @@ from PIL import Image
 
 from edge_agent.agent import data
 from edge_agent.codec.lattice import Point
+from edge_agent.errors import BadInput
 from edge_agent.hub.publishing import Optimiser, publish
 from edge_agent.learning import Stock
 from edge_agent.node import versions
@@ -54,11 +55,11 @@ def test_a_delta_from_an_old_version_does_not_tell_which_is_deployed(tmp_path):
     assert taken == [False, False]
 
 
-def write_pictures(folder, size=6, first="RGB"):
+def write_pictures(folder, size=6, first="RGB", others="RGB"):
     (folder / "cat").mkdir(parents=True)
     for number in range(4):
         pixels = np.random.default_rng(number).integers(256, size=(size, size, 3), dtype=np.uint8)
-        picture = Image.fromarray(pixels).convert("RGB" if number else first)
+        picture = Image.fromarray(pixels).convert(others if number else first)
         picture.save(folder / "cat" / f"{number}.png")
     return folder
 
@@ -86,6 +87,24 @@ def test_grey_is_chosen_where_colour_would_count_as_three_records(tmp_path):
     home = Bench(tmp_path, recipe_of(model, loss, "CLASSES = ['cat', 'dog']")).agent()
     add_file(home, write_pictures(tmp_path / "pictures"))
     assert fed(home)[0].shape == (4, 1, 6, 6)
+
+
+@pytest.mark.parametrize(("mode", "rows"), [("L", 6), ("RGB", 18)])
+def test_a_model_that_takes_grey_or_colour_gets_pictures_as_they_are(tmp_path, mode, rows):
+    model = "nn.Sequential(nn.Linear(6, 1), nn.Flatten(), nn.AdaptiveAvgPool1d(2))"
+    by_rows = "def prepare(picture): return picture.reshape(-1, 6)"
+    home = Bench(tmp_path, recipe_of(model, by_rows, "CLASSES = ['cat', 'dog']")).agent()
+    add_file(home, write_pictures(tmp_path / "alike", first=mode, others=mode))
+    assert fed(home)[0].shape == (4, rows, 6)
+    with pytest.raises(BadInput, match="must make them alike"):
+        add_file(home, write_pictures(tmp_path / "mixed", first="L"))
+
+
+def test_a_model_that_averages_channels_takes_grey_and_colour_together(tmp_path):
+    model = "nn.Sequential(nn.AdaptiveAvgPool3d((1, 6, 6)), nn.Flatten(), nn.Linear(36, 2))"
+    home = Bench(tmp_path, recipe_of(model, "CLASSES = ['cat', 'dog']")).agent()
+    add_file(home, write_pictures(tmp_path / "mixed", first="L"))
+    assert fed(home)[0].shape == (4, 3, 6, 6)
 
 
 def test_one_block_does_not_decide_the_shape_of_another(tmp_path):
