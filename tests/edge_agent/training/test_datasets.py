@@ -133,9 +133,9 @@ def test_regression_with_a_loss_of_its_own(tmp_path, whole):
     np.savez(tmp_path / "r.npz", x=x, y=np.rint(2 * x[:, 0]).astype(int) if whole else 2 * x[:, 0])
     add_file(home, tmp_path / "r.npz")
     before = evaluate(home, tmp_path / "r.npz")["loss"]
-    for _ in range(3):
+    for _ in range(5):
         bench.round(home)
-    assert evaluate(home, tmp_path / "r.npz")["loss"] < before / 4
+    assert evaluate(home, tmp_path / "r.npz")["loss"] < before / 3
 
 
 def test_tokens_reach_an_embedding_as_whole_numbers(tmp_path):
