@@ -51,10 +51,9 @@ def longest_update(settings: Settings, parameters: int) -> float:
     return 4 * (travel + planned_noise(settings, parameters) * math.sqrt(parameters))
 
 
-def are_opposed(one: NDArray[np.float32], other: NDArray[np.float32], errors: float) -> bool:
-    """Whether two moves point far apart, and by this many standard errors of chance."""
-    least = min(0.9, max(0.4, errors / math.sqrt(len(one))))
-    return bool(one @ other < -least * np.linalg.norm(one) * np.linalg.norm(other))
+def are_opposed(one: NDArray[np.float32], other: NDArray[np.float32], chance: float) -> bool:
+    """Whether two moves point far apart, and by more than the cosine that chance could give."""
+    return bool(one @ other < -max(0.4, chance) * np.linalg.norm(one) * np.linalg.norm(other))
 
 
 def _noise_at_unit_rate(training: Training, noise_multiplier: float, batch: float) -> float:

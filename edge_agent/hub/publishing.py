@@ -63,7 +63,7 @@ class Optimiser:
         On an easy task each run goes all the way to the optimum. Momentum and delay then swing
         the fleet from side to side, unless the hub takes less of each update.
         """
-        return rates.are_opposed(change, self.velocity, errors=2)
+        return rates.are_opposed(change, self.velocity, chance=min(0.9, 2 / len(change) ** 0.5))
 
     def ahead(self, cycles: float) -> Floats:
         """Where the master will be when updates trained from here come back."""

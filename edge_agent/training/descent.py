@@ -1,5 +1,6 @@
 """DP-SGD. Records reach the weights here and nowhere else, clipped and under noise."""
 
+import math
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -15,8 +16,8 @@ from edge_agent.training.feeding import Batch
 from edge_agent.training.noise import noise_for_steps
 from store.transaction import Row
 
-# Among fewer values, chance would often point straight back.
-_FEWEST_COMPARED, _VALUES_COMPARED = 12, 4096
+_VALUES_COMPARED = 4096
+_STANDARD_ERRORS = 4
 
 
 class PrivateDescent:
@@ -40,8 +41,8 @@ class PrivateDescent:
         self._change = torch.from_numpy(np.array(progress)).to(start.device)
         shaped = (weights.shaped_like(parameters, flat) for flat in (start, self._change))
         self._weights = list(zip(parameters, *shaped, strict=True))
-        deviation = run.noise_multiplier * run.clip_norm
-        self._noise = noise_for_steps(randomness, len(start), deviation, start.device)
+        self._deviation = run.noise_multiplier * run.clip_norm
+        self._noise = noise_for_steps(randomness, len(start), self._deviation, start.device)
         clipper.expect(run.expected_batch)
 
     def step(self) -> None:
@@ -67,9 +68,9 @@ class PrivateDescent:
         Clipped steps do not shrink near the optimum, so on an easy task they would jump across it
         for ever. This sees only noised sums, and so costs no privacy.
         """
-        if len(total) < _FEWEST_COMPARED:
-            return
         sample = total[:: 1 + len(total) // _VALUES_COMPARED].cpu().numpy().copy()
-        if self._last is not None and rates.are_opposed(sample, self._last, errors=4):
-            self._rate /= 2
+        if self._last is not None:
+            length = math.sqrt(np.linalg.norm(sample) * np.linalg.norm(self._last)) or 1.0
+            if rates.are_opposed(sample, self._last, _STANDARD_ERRORS * self._deviation / length):
+                self._rate /= 2
         self._last = sample

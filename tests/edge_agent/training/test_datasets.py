@@ -6,7 +6,7 @@ from edge_agent.errors import BadInput
 from edge_agent.training.datasets import read_dataset
 from edge_agent.training.forms import Form
 from edge_agent.worker import recipes
-from tests.support import RECIPE, Bench, add_file, blobs, recipe_of, rows, train
+from tests.support import RECIPE, Bench, add_file, blobs, recipe_of, rows, train, weights
 
 NAMES = np.array(["cat", "dog", "owl"])
 PICTURES = recipe_of(
@@ -135,7 +135,20 @@ def test_regression_with_a_loss_of_its_own(tmp_path, whole):
     before = evaluate(home, tmp_path / "r.npz")["loss"]
     for _ in range(5):
         bench.round(home)
-    assert evaluate(home, tmp_path / "r.npz")["loss"] < before / 3
+    assert evaluate(home, tmp_path / "r.npz")["loss"] < before / 4
+
+
+@pytest.mark.parametrize("features", [1, 3])
+def test_a_model_of_a_few_parameters_settles_at_its_optimum(tmp_path, features):
+    loss = "def loss(out, y): return (out[:, 0] - y) ** 2"
+    bench = Bench(tmp_path, recipe_of(f"nn.Linear({features}, 1)", loss))
+    home, x = bench.agent(), np.random.default_rng(0).normal(size=(2000, features)).astype("f4")
+    bench.add(home, x, 2 * x[:, 0])
+    errors = []
+    for _ in range(8):
+        bench.round(home)
+        errors.append(np.linalg.norm(weights(home) - 2 * np.eye(features + 1)[0]) ** 2)
+    assert np.median(errors[3:]) < 0.1
 
 
 def test_tokens_reach_an_embedding_as_whole_numbers(tmp_path):
