@@ -18,6 +18,7 @@ from pydantic import (
 
 from edge_agent.errors import BadInput
 from edge_agent.tiers import DEFAULT_CEILINGS, Tier, parse_tier
+from edge_agent.wording import count
 from scheduler.units import DAY, HOUR, format_duration, parse_duration, parse_rate, parse_size
 from transport.udp import split_address
 lazy from edge_agent.attestation import Demands
@@ -121,7 +122,7 @@ class Aggregation(Section):
 
     @property
     def requirement(self) -> str:
-        bad = f"{self.tolerate} bad one{'s' * (self.tolerate != 1)}"
+        bad = count(self.tolerate, "bad one")
         return f"{self.rule} needs {self.fewest_agents} agents in a round to tolerate {bad}"
 
     @model_validator(mode="after")

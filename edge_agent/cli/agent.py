@@ -8,7 +8,6 @@ import typer
 from edge_agent.cli.shared import (
     Json,
     changing,
-    count,
     group,
     home_of,
     in_worker,
@@ -17,6 +16,7 @@ from edge_agent.cli.shared import (
     print_table,
     say,
 )
+from edge_agent.wording import count
 from scheduler.units import format_duration, format_size
 lazy from edge_agent.agent import enrol as agent_enrol
 lazy from edge_agent.node.home import is_hub, require_agent

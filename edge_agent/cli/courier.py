@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from edge_agent.cli.shared import changing, count, group, in_worker, is_relay, say
+from edge_agent.cli.shared import changing, group, in_worker, is_relay, say
+from edge_agent.wording import count
 lazy from edge_agent.node import courier
 lazy from edge_agent.roles import role_of
 

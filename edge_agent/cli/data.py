@@ -9,7 +9,6 @@ from edge_agent.cli.shared import (
     Json,
     Label,
     changing,
-    count,
     group,
     home_of,
     in_worker,
@@ -17,10 +16,10 @@ from edge_agent.cli.shared import (
     print_json,
     print_table,
     say,
-    short_time,
 )
 from edge_agent.errors import BadInput
 from edge_agent.tiers import Tier, parse_tier
+from edge_agent.wording import count, short_time
 from scheduler.times import iso
 lazy from edge_agent.agent import data
 lazy from edge_agent.privacy.ledger import state_of

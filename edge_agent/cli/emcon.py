@@ -10,12 +10,13 @@ from typing import Annotated
 
 import typer
 
-from edge_agent.cli.shared import Json, count, group, number, paths_of, print_json, print_table, say
+from edge_agent.cli.shared import Json, group, number, paths_of, print_json, print_table, say
 from edge_agent.errors import BadInput, Failure
 from edge_agent.faults import as_failure
 from edge_agent.node import emcon
 from edge_agent.node.clocks import system_clock
 from edge_agent.node.orders import NEWER_ORDERS, OrderBook, Policy
+from edge_agent.wording import count
 from scheduler.emcon import RESTRICTED, Level, Mode, Order, strictest
 from scheduler.spans import union
 from scheduler.times import iso, parse_daily, parse_time

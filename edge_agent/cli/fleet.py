@@ -10,7 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from edge_agent.cli.hub import app
-from edge_agent.cli.shared import Json, count, looking, print_json, print_table, say, short_time
+from edge_agent.cli.shared import Json, looking, print_json, print_table, say
+from edge_agent.wording import count, short_time
 lazy from edge_agent.views.fleet import MEASURES, concern, describe_round, fleet
 lazy from edge_agent.views.report import history, page
 lazy from store.files import write_atomically

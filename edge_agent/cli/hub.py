@@ -9,7 +9,6 @@ from edge_agent.cli.shared import (
     Json,
     Label,
     changing,
-    count,
     group,
     home_of,
     in_worker,
@@ -21,6 +20,7 @@ from edge_agent.cli.shared import (
     say,
 )
 from edge_agent.errors import Refused
+from edge_agent.wording import count
 from scheduler.units import parse_rate
 lazy from edge_agent.flower import supernode
 lazy from edge_agent.hub import enrol

@@ -10,7 +10,6 @@ from edge_agent.cli.shared import (
     Json,
     Label,
     changing,
-    count,
     group,
     home_of,
     in_worker,
@@ -18,6 +17,7 @@ from edge_agent.cli.shared import (
     print_table,
     say,
 )
+from edge_agent.wording import count
 from scheduler.times import iso
 lazy from edge_agent.agent.deployment import roll_back
 lazy from edge_agent.node import versions

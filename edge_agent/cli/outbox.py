@@ -15,7 +15,7 @@ from edge_agent.cli.shared import (
     print_table,
     say,
 )
-from edge_agent.views.wording import capitalised
+from edge_agent.wording import capitalised
 from scheduler.units import format_size
 lazy from edge_agent import steering
 lazy from edge_agent.node.home import is_secure

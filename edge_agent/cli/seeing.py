@@ -6,7 +6,6 @@ import typer
 
 from edge_agent.cli.shared import (
     Json,
-    count,
     describe_relaying,
     group,
     home_of,
@@ -15,9 +14,8 @@ from edge_agent.cli.shared import (
     print_json,
     print_table,
     say,
-    short_time,
 )
-from edge_agent.views.wording import capitalised
+from edge_agent.wording import capitalised, count, short_time
 from scheduler.units import DAY, format_duration, format_rate, format_size
 lazy from edge_agent.node.emcon import describe_level
 lazy from edge_agent.node.hooks import log_emcon_changes

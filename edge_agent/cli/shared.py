@@ -14,6 +14,7 @@ import typer
 lazy from rich.console import Console
 
 from edge_agent.node.paths import Paths
+from edge_agent.wording import count, short_time
 lazy from edge_agent import launch
 lazy from edge_agent.node.home import Home
 lazy from edge_agent.views.outlook import Outlook
@@ -105,15 +106,6 @@ def print_findings(findings: Iterable[dict[str, Any]]) -> None:
     for finding in findings:
         verdict = {True: "ok", False: "FAIL", None: "note"}[finding["ok"]]
         say(finding["message"], f"{verdict:<6}{finding['topic']:<10}")
-
-
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
-
-
-def short_time(iso_text: str | None) -> str | None:
-    """2027-01-02T02:00:00Z as 2027-01-02 02:00Z."""
-    return iso_text and f"{iso_text[:10]} {iso_text[11:16]}Z"
 
 
 def describe_relaying(relay: dict[str, Any]) -> str:

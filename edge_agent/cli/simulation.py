@@ -7,10 +7,11 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from edge_agent.cli.shared import count, print_table, say
+from edge_agent.cli.shared import print_table, say
 from edge_agent.errors import BadInput
 from edge_agent.simulator import plot
 from edge_agent.simulator.scenario import read_scenario
+from edge_agent.wording import count
 from scheduler.units import HOUR, format_duration, format_size
 lazy from edge_agent.simulator.fleet import fleet_of
 

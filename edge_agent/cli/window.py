@@ -10,7 +10,6 @@ import typer
 from edge_agent.cli.shared import (
     Json,
     changing,
-    count,
     group,
     looking,
     number,
@@ -19,6 +18,7 @@ from edge_agent.cli.shared import (
     say,
 )
 from edge_agent.errors import BadInput
+from edge_agent.wording import count
 from scheduler.passes import Passes, parse_site
 from scheduler.times import format_time, parse_daily, parse_time
 from scheduler.units import (

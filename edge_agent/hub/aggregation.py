@@ -19,6 +19,7 @@ from edge_agent.hub.screening import Sound
 from edge_agent.hub.withholding import Verdict
 from edge_agent.node import versions
 from edge_agent.node.home import Home
+from edge_agent.wording import count
 from store import models, schema
 from store.transaction import Transaction
 
@@ -97,7 +98,7 @@ def _publish(home: Home, tx: Transaction, verdict: Verdict, sound: Sequence[Soun
     if (made := verdict.candidate) is None:
         return None
     agents = len({each.update.peer_id for each in sound} - made.left_out)
-    note = f"{agents} agent{'s' * (agents != 1)}"
+    note = count(agents, "agent")
     number = publishing.publish(home, tx, made.point, made.optimiser, made.cycles, note)
     if verdict.scores:
         holdout.keep_scores(tx, number, verdict.scores)

@@ -11,6 +11,7 @@ from edge_agent.hub.intake import BUFFERED
 from edge_agent.node.home import is_relay
 from edge_agent.rates import USUAL_AGENTS
 from edge_agent.settings import Aggregation, Settings
+from edge_agent.wording import count
 from scheduler.clock import Instant
 from scheduler.spans import without
 from store import models, schema
@@ -213,7 +214,7 @@ def _end_of_next_window(member: Row, after: float) -> float | None:
 
 def _shortfall(settings: Aggregation, contributors: int, active: Sequence[Row]) -> str:
     missing = settings.fewest_agents - contributors
-    agents = f"{missing}{' more' * (contributors > 0)} agent{'s' * (missing != 1)}"
+    agents = count(missing, "more agent" if contributors else "agent")
     state = f"waits for {agents}, because {settings.requirement}"
     if len(active) < settings.fewest_agents:
         state += f"; the fleet has {len(active)} active, so enrol more or change aggregation.rule"

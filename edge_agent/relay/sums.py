@@ -18,6 +18,7 @@ from edge_agent.node import messages
 from edge_agent.node.home import Home
 from edge_agent.node.messages import SHORT_HASH_BYTES, Outcome, Relayed, Update
 from edge_agent.tiers import Tier, strictest_tier
+from edge_agent.wording import count
 from store import schema
 from store.transaction import Row, Transaction
 
@@ -86,7 +87,7 @@ def seal(home: Home, row: Row) -> int | None:
         queued = tx.get(schema.outbox, id=updates.queue(home, tx, updates.NO_RUN, update))
         tx.update(schema.sums, {"id": row.id}, sequence=queued.sequence, blob_id=None)
         tx.drop_blob(row.blob_id)
-        summed = f"{agents} agent{'s' * (agents != 1)} on version {base.number}"
+        summed = f"{count(agents, 'agent')} on version {base.number}"
         home.log(tx, "relay", f"summed {summed} as update {queued.id}, {queued.bytes:,} bytes")
     return int(queued.id)
 

@@ -6,7 +6,7 @@ from typing import Any
 from edge_agent.node import demand
 from edge_agent.node.messages import Evidence
 from edge_agent.views.outlook import Outlook
-from edge_agent.views.wording import capitalised
+from edge_agent.wording import capitalised
 from scheduler.times import iso
 lazy from edge_agent.attestation import describe
 

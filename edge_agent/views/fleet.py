@@ -11,7 +11,7 @@ from edge_agent.node.mail import identity_of
 from edge_agent.secure import progress
 from edge_agent.views.outlook import Outlook, foreseen, window_fields
 from edge_agent.views.relay import relay
-from edge_agent.views.wording import capitalised
+from edge_agent.wording import capitalised, count, short_time
 from scheduler.clock import Instant
 from scheduler.times import iso
 from store import fleet as questions
@@ -74,10 +74,10 @@ def fleet(outlook: Outlook, name: str | None = None, alerts: int = _ALERTS_SHOWN
 
 def describe_round(fields: dict[str, Any]) -> str:
     current, at = fields["round"], fields["round"]["closes_at"]
-    until = f", until {at[:10]} {at[11:16]}Z" if at else ""
+    until = f", until {short_time(at)}" if at else ""
     if fields["secure_rounds"] is not None:
         return f"{capitalised(current['state'])}{until}."
-    held = f"{current['updates']:,} update{'s' * (current['updates'] != 1)}"
+    held = count(current["updates"], "update")
     return f"The round holds {held} and {current['state']}{until}."
 
 
