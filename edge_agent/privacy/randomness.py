@@ -34,10 +34,6 @@ class Randomness:
             raise ValueError(f"the key must be {KEY_BYTES} bytes, not {len(key)}")
         self._stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
 
-    def child(self) -> Randomness:
-        """A stream for another thread, keyed from this one."""
-        return Randomness(self._stream.update(bytes(KEY_BYTES)))
-
     def poisson_sample(self, count: int, rate: float) -> NDArray[np.int64]:
         """Sorted indices below `count`, each included independently with probability `rate`.
 

@@ -1,7 +1,7 @@
 """DP-SGD. Records reach the weights here and nowhere else, clipped and under noise."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -13,9 +13,10 @@ from edge_agent.privacy.randomness import Randomness
 from edge_agent.training import weights
 from edge_agent.training.clipping import Clipper
 from edge_agent.training.feeding import Batch
-from edge_agent.training.noise import noise_for_steps
 from store.transaction import Row
 
+_NOISE_AT_ONCE = 1 << 17
+_ALIGNMENT = 16
 _VALUES_COMPARED = 4096
 _STANDARD_ERRORS = 4
 
@@ -42,14 +43,14 @@ class PrivateDescent:
         shaped = (weights.shaped_like(parameters, flat) for flat in (start, self._change))
         self._weights = list(zip(parameters, *shaped, strict=True))
         self._deviation = run.noise_multiplier * run.clip_norm
-        self._noise = noise_for_steps(randomness, len(start), self._deviation, start.device)
+        self._noise = _noise(randomness, len(start), self._deviation)
         clipper.expect(run.expected_batch)
 
     def step(self) -> None:
         run = self._run
         for weight, start, change in self._weights:
             torch.add(start, change, out=weight.detach())
-        total = next(self._noise)
+        total = next(self._noise).to(self._change.device)
         for inputs, targets in self._sample():
             self._clipper.add_clipped_sum(total, inputs, targets, run.clip_norm)
         self._brake_if_bouncing(total)
@@ -74,3 +75,11 @@ class PrivateDescent:
             if rates.are_opposed(sample, self._last, _STANDARD_ERRORS * self._deviation / length):
                 self._rate /= 2
         self._last = sample
+
+
+def _noise(randomness: Randomness, count: int, deviation: float) -> Iterator[Tensor]:
+    """New noise for each step. A small model's is drawn for several, to share a fixed cost."""
+    width = math.ceil(count / _ALIGNMENT) * _ALIGNMENT
+    steps = max(1, _NOISE_AT_ONCE // width)
+    while True:
+        yield from randomness.normal(steps * width, deviation).view(steps, width)[:, :count]

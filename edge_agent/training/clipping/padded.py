@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 
 from edge_agent.training.clipping.gradients import Gradients, add_clipped, squared_norms
-from edge_agent.training.clipping.state import python_random_state
-from edge_agent.training.gpu.replay import recorded
 from edge_agent.training.weights import shaped_like
 
 Path = Callable[[Tensor, Tensor], dict[int, Gradients]]
@@ -29,16 +27,11 @@ class PaddedChunk:
         self._sum = parameters[0].new_zeros(count, dtype=torch.float32)
         self._totals = shaped_like(parameters, self._sum)
         self._clip_norms = self._sum.new_zeros(size)
-        self.replay = None
-        if self._sum.is_cuda:
-            self._hold(blank, 1.0)
-            chance, replay = python_random_state(), recorded(self._work)
-            self.replay = replay if python_random_state() == chance else None
 
     def clipped_sum(self, inputs: Tensor, targets: Tensor, clip_norm: float) -> Tensor | None:
         """Good until the next call. None if a record is bad."""
         self._hold((inputs, targets), clip_norm)
-        return self._sum if (self.replay or self._work)() else None
+        return self._sum if self._work() else None
 
     def _hold(self, chunk: Sequence[Tensor], clip_norm: float) -> None:
         """The places left over get copies of the first record, clipped to nothing."""
@@ -47,12 +40,12 @@ class PaddedChunk:
             held[:count], held[count:] = given.detach(), given[:1].detach()
         self._clip_norms.zero_()[:count].fill_(clip_norm)
 
-    def _work(self) -> Tensor:
+    def _work(self) -> bool:
         self._sum.zero_()
         if not (gradients := self._path(*self._held)):
-            return self._sum.new_ones((), dtype=torch.bool)
+            return True
         with torch.inference_mode():
             squares = squared_norms(gradients)
-            finite = squares.isfinite().all()
+            finite = bool(squares.isfinite().all())
             add_clipped(self._totals, gradients, squares, self._clip_norms)
         return finite

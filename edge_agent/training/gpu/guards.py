@@ -5,8 +5,7 @@ GPU at all. The checks wrap torch's own kernels, so they see every call, whateve
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,25 +15,6 @@ from torch import Tensor
 # From a kernel's first arguments to the same, checked.
 Guard = Callable[..., Sequence[Any]]
 
-_notes: list[list[Tensor]] = []
-
-
-@contextmanager
-def noting_faults() -> Iterator[list[Tensor]]:
-    """Give a flag for each check and go on, since raising would mean waiting for the GPU."""
-    _notes.append([])
-    try:
-        yield _notes[-1]
-    finally:
-        _notes.pop()
-
-
-def _checked(values: Tensor, allowed: Tensor) -> Tensor:
-    if _notes:
-        _notes[-1].append(allowed.all())
-        return values.where(allowed, 0)
-    return _required(values, allowed)
-
 
 def _required(values: Tensor, allowed: Tensor) -> Tensor:
     if not allowed.all():
@@ -43,7 +23,7 @@ def _required(values: Tensor, allowed: Tensor) -> Tensor:
 
 
 def _between(values: Tensor, least: int, most: int) -> Tensor:
-    return _checked(values, values.clamp(least, most) == values)
+    return _required(values, values.clamp(least, most) == values)
 
 
 def _along(values: Tensor, dim: int, index: Tensor, *_: Any) -> Sequence[Any]:
@@ -67,13 +47,12 @@ def _looked_up(backprops: Tensor, index: Tensor, rows: int, *_: Any) -> Sequence
 
 
 def _rows(table: Tensor, index: Tensor, *_: Any) -> Sequence[Any]:
-    """Never merely noted, because a bag's backward kernels would be given the bad index."""
-    return table, _required(index, index.clamp(0, len(table) - 1) == index)
+    return table, _between(index, 0, len(table) - 1)
 
 
 def _labels(scores: Tensor, labels: Tensor, *options: Any) -> Sequence[Any]:
     classes, ignored = scores.shape[scores.dim() > 1], options[2]
-    return scores, _checked(labels, (labels.clamp(0, classes - 1) == labels) | (labels == ignored))
+    return scores, _required(labels, (labels.clamp(0, classes - 1) == labels) | (labels == ignored))
 
 
 def _labels_again(backprops: Tensor, *arguments: Any) -> Sequence[Any]:

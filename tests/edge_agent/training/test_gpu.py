@@ -1,16 +1,12 @@
 """What a GPU needs besides the other tests here, which all run on one where there is one."""
 
-import numpy as np
 import pytest
 import torch
-from scipy import stats
 from torch import nn
 from torch.nn import functional as F
 
 from edge_agent.launch import in_worker
-from edge_agent.privacy.randomness import Randomness
-from edge_agent.training.gpu.guards import guard_kernels, noting_faults
-from edge_agent.training.noise import drawn_ahead
+from edge_agent.training.gpu.guards import guard_kernels
 from tests.edge_agent.training.clipping import zoo
 from tests.edge_agent.training.clipping.zoo import DEVICE, Case, relative_error
 from tests.support import Bench, blobs, recipe_of, rows, train
@@ -51,10 +47,8 @@ def test_a_number_out_of_range_never_reaches_a_kernel(name):
     good, bad = torch.tensor([[0, 3, 1, 1], [0, 4, 1, 1]], device=DEVICE)
     with pytest.raises(IndexError, match=r"is out of bounds$"):
         LOOK_UPS[name](table, bad)
-    for numbers in () if name == "bag" else (bad, good):
-        with noting_faults() as flags:
-            LOOK_UPS[name](table, numbers).sum().backward()
-        assert all(flags) == (numbers is good)
+    LOOK_UPS[name](table, good).sum().backward()
+    assert table.grad.isfinite().all()
 
 
 def test_padded_chunks_are_of_one_size_whatever_the_batch():
@@ -68,28 +62,6 @@ def test_padded_chunks_are_of_one_size_whatever_the_batch():
         expected = zoo.reference(model, case.loss, inputs, targets, 0.5)
         assert relative_error(clipper.clipped_sum(inputs, targets, 0.5), expected) < 1e-4
     assert sizes == {28}
-
-
-@needs_a_gpu
-@pytest.mark.parametrize(
-    "name", ["chain, strided", "batch norm", "embedding", "transformer", "lstm"]
-)
-def test_a_step_on_a_gpu_runs_none_of_the_models_python(name):
-    case, calls = zoo.ONE_PASS[name], []
-    model, clipper = case.prepare()
-    clipper.clipped_sum(*case.batch(3), 1.0)
-    model.register_forward_pre_hook(lambda *_: calls.append(1))
-    assert clipper.clipped_sum(*case.batch(5), 1.0).any()
-    assert not calls
-
-
-def test_noise_drawn_ahead_by_threads_is_normal_and_never_repeats(monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    ahead = drawn_ahead(Randomness(bytes(32)), 1_100_001, 2.0, DEVICE)
-    drawn = torch.stack([next(ahead) for _ in range(3)]).cpu().numpy()
-    assert stats.kstest(drawn[:, ::20].ravel() / 2, "norm").pvalue > 1e-4
-    parts = np.concatenate([drawn[:, :550_000], drawn[:, 550_001:]])
-    assert np.abs(np.corrcoef(parts) - np.eye(6)).max() < 0.01
 
 
 def test_a_recurrent_model_with_dropout_trains(tmp_path):
