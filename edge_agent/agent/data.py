@@ -17,7 +17,7 @@ from store.files import sync_folder
 def add(
     home: Home,
     source: str,
-    tier: Tier,
+    stated: Tier | None,
     form: Mapping[str, Any],
     hashes: Sequence[bytes],
     encoded: Callable[[Sequence[int]], Iterable[bytes]],
@@ -25,7 +25,7 @@ def add(
     """`encoded` gives the bytes of the records at some indices into `hashes`."""
     with locked(home.paths.records):
         try:
-            while (report := _try_adding(home, source, tier, form, hashes, encoded)) is None:
+            while (report := _try_adding(home, source, stated, form, hashes, encoded)) is None:
                 pass
         finally:
             _erase_unclaimed_files(home)
@@ -60,7 +60,7 @@ def finish_erasing(home: Home) -> None:
 def _try_adding(
     home: Home,
     source: str,
-    tier: Tier,
+    stated: Tier | None,
     form: Mapping[str, Any],
     hashes: Sequence[bytes],
     encoded: Callable[[Sequence[int]], Iterable[bytes]],
@@ -72,9 +72,15 @@ def _try_adding(
         records.write_records(home.paths.records / name, encoded(indices), durable=home.durable)
         return name
 
+    tier = stated or Tier.TOP_SECRET
     with home.read() as tx:
         verdict = admission.judge(tx, hashes, tier)
         old = {block_id: tx.get(schema.blocks, id=block_id) for block_id in verdict.vacated}
+    if stated is None and (verdict.retiring or verdict.tightened):
+        raise BadInput(
+            f"some of these records were added before under a looser tier than {tier}, the "
+            "default, and moving them up costs their budget for good; say which tier with --tier"
+        )
     groups: list[tuple[int | None, Sequence[int], str | None]] = []
     groups += [(None, verdict.fresh, write(verdict.fresh))] if verdict.fresh else []
     groups += [(heir, indices, write(indices)) for heir, indices in verdict.returning.items()]

@@ -33,14 +33,14 @@ def add(
     context: typer.Context,
     path: Annotated[Path, typer.Argument(help="An .npz or CSV file, or a folder of images.")],
     tier: Annotated[
-        str, typer.Option(help="unclassified, secret or top-secret.")
-    ] = Tier.TOP_SECRET.value,
+        str | None, typer.Option(help="unclassified, secret, or by default top-secret.")
+    ] = None,
     label: Label = None,
     as_json: Json = False,
 ) -> None:
     """Copy records in as a new block, with a privacy budget of its own."""
     try:
-        chosen = parse_tier(tier)
+        chosen = None if tier is None else parse_tier(tier)
     except ValueError as error:
         raise BadInput(str(error)) from None
     report = in_worker(context, "Reading records", "add_data", path=path, tier=chosen, label=label)
@@ -48,7 +48,7 @@ def add(
         return print_json(report)
     for block in report["blocks"]:
         size = count(block["records"], "record")
-        returning = block["runs"] or block["tier"] != chosen
+        returning = block["runs"] or block["tier"] != (chosen or Tier.TOP_SECRET)
         note = (
             f" They were here before, and keep their tier and {count(block['runs'], 'run')} spent."
             if returning

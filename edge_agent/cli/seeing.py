@@ -47,11 +47,7 @@ def status(context: typer.Context, as_json: Json = False) -> None:
     print()
     orders, waiting = outlook.orders, fields["outbox"]
     timed = f"; {count(len(orders.timed), 'timed order')}" if orders.timed else ""
-    none = (
-        "none needed; a hub is always reachable"
-        if outlook.is_hub and not outlook.sources and not relay
-        else "none"
-    )
+    none = "none" if outlook.needs_window else "none needed; a hub is always reachable"
     usable = outlook.next_usable
     lost = window and usable and usable.start > window.start
     lines = {
@@ -117,6 +113,8 @@ def plan(
         "       " + "   ".join(f"{mark} {meaning}" for meaning, mark in plan_view.MARKS.items()),
         end="\n\n",
     )
+    if not fields["needs_window"]:
+        return say("A hub with no windows is always reachable, except during silence.")
     if fields["training"]:
         say(f"Training {fields['training']['state']}.")
     loaded = [window for window in fields["windows"] if window["bundles"]]

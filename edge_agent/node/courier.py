@@ -105,7 +105,7 @@ def _take_file(home: Home, desk: Desk, path: Path) -> str:
         if is_keys and (heralded := read_herald(data)):
             return _KEY_CHANGE if keys.follow(home, tx, peer, heralded[1]) else ""
         if kind := mail.take_in(home, tx, desk, peer, data, "courier"):
-            tx.update(schema.peers, {"node_id": peer.node_id}, last_contact_at=home.clock().wall)
+            mail.note_contact(home, tx, peer.node_id)
         return kind
 
 

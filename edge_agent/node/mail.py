@@ -122,6 +122,10 @@ def note_arrival(
         tx.delete(schema.inbox, id=entry - KEPT_INBOX)
 
 
+def note_contact(home: Home, tx: Transaction, peer_id: bytes) -> None:
+    tx.update(schema.peers, {"node_id": peer_id}, last_contact_at=home.clock().wall)
+
+
 def acknowledge(home: Home, tx: Transaction, desk: Desk, peer_id: bytes, bundle_id: bytes) -> bool:
     row = tx.find(schema.outbox, bundle_id=bundle_id, peer_id=peer_id)
     if row is None or row.state not in outbox.PENDING:

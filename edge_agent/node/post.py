@@ -77,6 +77,7 @@ class StorePost:
     def acknowledged(self, peer_id: bytes, bundle_id: bytes) -> None:
         with self._home.write() as tx:
             if mail.acknowledge(self._home, tx, self._role, peer_id, bundle_id):
+                mail.note_contact(self._home, tx, peer_id)
                 self.changed.add(peer_id)
 
     def pushed(self, peer_id: bytes, bundle_id: bytes) -> None:
@@ -94,6 +95,7 @@ class StorePost:
         with self._home.write() as tx:
             if (peer := mail.member(tx, peer_id)) is None:
                 raise TransportError("the sender was revoked during the transfer")
+            mail.note_contact(self._home, tx, peer_id)
             try:
                 mail.take_in(self._home, tx, self._role, peer, data, "link")
             except (BadInput, TransportError) as fault:

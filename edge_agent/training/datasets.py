@@ -102,7 +102,8 @@ def read_dataset(
         )
     else:
         raise BadInput(
-            f"{path} is not .npz, .csv or a folder of images, and the recipe defines no read(path)"
+            f"{path} is not .npz, .csv or a folder of images, and the recipe defines no "
+            "read(path); save a spreadsheet as CSV"
         )
     if encoding == "array":
         sources = _storable(sources, str(path))

@@ -64,6 +64,7 @@ def _fields(outlook: Outlook, row: Row, reason: str) -> dict[str, Any]:
         "id": row.id,
         "kind": row.kind,
         "to": outlook.tx.get(schema.peers, node_id=row.peer_id).name,
+        "sequence": row.sequence,
         "base_version": row.base_version,
         "bytes": row.bytes,
         "state": row.state,

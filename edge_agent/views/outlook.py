@@ -48,6 +48,11 @@ class Outlook:
     def is_relay(self) -> bool:
         return is_relay(self.tx)
 
+    @property
+    def needs_window(self) -> bool:
+        """A top hub with none is always reachable."""
+        return bool(self.sources) or self.is_relay or not self.is_hub
+
     def is_upward(self, peer_id: bytes) -> bool:
         return bool(peer_id == self.tx.fact("hub_id"))
 
@@ -74,7 +79,7 @@ class Outlook:
     @cached_property
     def obstacle(self) -> str | None:
         """Why nothing can be sent now, as a clause, or None. On a relay, this is to its hub."""
-        return self._obstacle(needs_window=bool(self.sources) or self.is_relay or not self.is_hub)
+        return self._obstacle(needs_window=self.needs_window)
 
     @cached_property
     def obstacle_downward(self) -> str | None:

@@ -52,7 +52,8 @@ def plan(outlook: Outlook, days: float) -> dict[str, Any]:
         "to": iso(end),
         "windows": listed,
         "silences": [{"start": iso(start), "end": iso(stop)} for start, stop in silences],
-        "left_waiting": [bundle["id"] for bundle in queue],
+        "needs_window": outlook.needs_window,
+        "left_waiting": [bundle["id"] for bundle in queue if outlook.needs_window],
         "training": None,
     }
     run: list[Span] = []
@@ -77,7 +78,7 @@ def _drawn(outlook: Outlook, end: float, silences: list[Span], run: list[Span]) 
             ):
                 cells[cell] = mark
 
-    paint(MARKS["no link"], [(outlook.now, end)])
+    paint(MARKS["no link" if outlook.needs_window else "window"], [(outlook.now, end)])
     paint(MARKS["silence"], silences)
     every = timeline(outlook.sources, outlook.now, end)
     paint(MARKS["lost window"], [(window.start, window.end) for window in every])

@@ -21,6 +21,7 @@ from edge_agent.settings import Settings
 from edge_agent.training.learner import RecipeLearner
 from edge_agent.worker.recipes import SAMPLED_FOR_ADVICE
 from scheduler.units import DAY, format_duration, format_size
+from store import schema
 from transport.link import airtime_bytes
 lazy from edge_agent.secure import terms
 
@@ -104,6 +105,7 @@ def _link(home: Home, figures: dict[str, Any]) -> Iterator[Finding]:
         settings, hub = home.settings(tx), is_hub(tx)
         runs = ledger.most_runs_left(tx, settings.privacy)
         known, smallest = windows.sources(tx), tx.fact("secure")
+        has_courier = not known and tx.find(schema.inbox, carrier="courier")
     upcoming = windows.upcoming(known, orders.anchor.wall)
     coming = list(takewhile(lambda window: window.start < end, upcoming))
     gap = windows.usual_gap(known, orders.anchor.wall, _DAYS_AHEAD)
@@ -116,7 +118,7 @@ def _link(home: Home, figures: dict[str, Any]) -> Iterator[Finding]:
             if hub
             else f", and no window comes in {_DAYS_AHEAD} days: only a courier can take it"
         )
-        yield "link", hub, f"{about}{note}."
+        yield "link", hub or (None if has_courier else False), f"{about}{note}."
     else:
         shares = [
             windows.USUAL_GOODPUT

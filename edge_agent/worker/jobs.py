@@ -102,8 +102,9 @@ class Jobs:
         with self._alone():
             return recipes.join(self._home, Path(grant), Path(recipe), hub)
 
-    def add_data(self, path: str, tier: str, label: str | None) -> Any:
-        return recipes.add_data(self._home, self._learner(), Path(path), Tier(tier), label)
+    def add_data(self, path: str, tier: str | None, label: str | None) -> Any:
+        stated = None if tier is None else Tier(tier)
+        return recipes.add_data(self._home, self._learner(), Path(path), stated, label)
 
     def evaluate(self, path: str, slot: str, label: str | None) -> Any:
         return recipes.evaluate(self._home, self._learner(), Path(path), Slot(slot), label)

@@ -126,7 +126,7 @@ def _require_suited(learner: RecipeLearner, stock: Stock, refusal: str) -> None:
 
 
 def add_data(
-    home: Home, learner: RecipeLearner, path: Path, tier: Tier, label: str | None = None
+    home: Home, learner: RecipeLearner, path: Path, tier: Tier | None, label: str | None = None
 ) -> dict[str, Any]:
     with home.read() as tx:
         require_agent(tx)
@@ -134,7 +134,7 @@ def add_data(
 
 
 def add_dataset(
-    home: Home, learner: RecipeLearner, dataset: Dataset, source: str, tier: Tier
+    home: Home, learner: RecipeLearner, dataset: Dataset, source: str, tier: Tier | None
 ) -> dict[str, Any]:
     sample = range(min(len(dataset), SAMPLED_FOR_ADVICE))
     advice = learner.admit(dataset).scaling_advice(dataset.inputs(sample), dataset.targets[sample])

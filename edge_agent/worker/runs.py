@@ -72,7 +72,7 @@ def to_the_end(steps: Generator[None, None, Any]) -> Any:
 def _blocks(home: Home, tx: Transaction, planned: bool) -> list[Row]:
     live = ledger.live_blocks(tx, home.settings(tx).privacy)
     if not live and tx.find(schema.runs):
-        raise Refused("no record has privacy budget left; add new data to go on learning")
+        raise Refused("no record here has privacy budget left; add new data to go on learning")
     if not live:
         raise BadInput("there are no records to train on; add some with `edge-agent data add`")
     return (list(planner.due_blocks(home, tx)) or live) if planned else live

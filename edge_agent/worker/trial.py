@@ -48,9 +48,8 @@ def try_newest(
         return None
 
     new, present, fallback = score(newest), reference(deployed), reference(last_good)
-    present_is_good = present is not None and not (
-        fallback and _falls_short(present, fallback, 0.0)
-    )
+    # With no allowance for chance, or many small declines would add up unnoticed.
+    present_is_good = present is not None and (fallback is None or present.mean >= fallback.mean)
     best = max(filter(None, (present, fallback)), key=lambda each: each.mean, default=new)
     broken = not new.finite_weights or bool(
         (np.isfinite(best.losses) & ~np.isfinite(new.losses)).any()

@@ -84,6 +84,14 @@ def test_a_slow_decline_cannot_push_out_the_last_good_one(agent, offer):
     assert slots(agent)["last-good"] <= 2
 
 
+def test_a_decline_too_slow_to_tell_from_chance_cannot_push_it_out_either(agent, offer):
+    offer(leaning(1.0))
+    assert [offer(leaning(1.0 + 0.01 * step)) for step in range(1, 16)][-1] > 10
+    notes = {row.number: row.note for row in rows(agent, "versions")}
+    first, kept = (float(notes[n].split()[1]) for n in (1, slots(agent)["last-good"]))
+    assert kept >= first > float(notes[16].split()[1])
+
+
 def test_a_rollback_holds_until_it_is_lifted(agent, offer):
     with pytest.raises(Refused):
         deployment.roll_back(agent)

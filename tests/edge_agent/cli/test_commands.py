@@ -7,6 +7,7 @@ import pytest
 import safetensors.numpy
 
 from edge_agent.settings import flatten
+from edge_agent.tiers import Tier
 from tests.support import RECIPE, Bench, add_file, blobs, recipe_of, rows, train
 
 
@@ -264,3 +265,25 @@ def test_output_survives_a_terminal_that_knows_only_ascii(agent):
         program, env={"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True
     )
     assert b"? 8" in done.stdout
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_leaving_out_the_tier_costs_no_record_its_budget(cli, bench, agent, trained):
+    if trained:
+        train(agent)
+    before, again = rows(agent, "blocks"), next(bench.folder.glob("data-*.npz"))
+    assert "--tier" in cli(agent, "data", "add", again, status=2)
+    assert rows(agent, "blocks") == before
+    report = add_file(agent, again, Tier.TOP_SECRET)
+    assert report["retired" if trained else "tightened"] == 200
+
+
+def test_check_passes_an_agent_that_lives_by_courier(cli, bench, agent):
+    bench.round(agent)
+    assert "only a courier" in cli(agent, "check")
+
+
+def test_the_plan_of_a_hub_with_no_windows_shows_it_reachable(cli, bench):
+    assert "always reachable" in cli(bench.hub, "plan")
+    drawn = "".join(cli(bench.hub, "plan", "--json")["timeline"].values())
+    assert set(drawn.strip()) == {"#"}

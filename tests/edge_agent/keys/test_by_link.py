@@ -205,3 +205,14 @@ def test_a_demand_stops_a_transfer_that_has_begun(bench):
     pair.run(DAY)
     assert sum(len(data) for sender, _, data in pair.sent if sender is pair.agent) < 5000
     assert not rows(pair.hub.home, "updates")
+
+
+def test_the_last_contact_follows_each_delivery_within_a_window(bench):
+    pair = Pair(bench)
+    pair.run(HOUR + 20)
+    queue(pair.agent.home)
+    pair.agent.ring()
+    queued_at = pair.world.start + pair.world.now
+    pair.run(30)
+    for host in (pair.hub, pair.agent):
+        assert rows(host.home, "peers")[0].last_contact_at >= queued_at
