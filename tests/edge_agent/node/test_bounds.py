@@ -13,7 +13,7 @@ from edge_agent.relay import uplink
 from store import audit, outbox, schema
 from store.files import replacing
 from store.outbox import State
-from tests.support import Bench, rows, settle, train
+from tests.support import RECIPE, Bench, rows, settle, train
 
 KILLED_WRITER = """
 import os, pathlib, sys
@@ -43,7 +43,9 @@ def test_rounds_through_a_relay_leave_nothing_past_its_bound(tmp_path, monkeypat
     for module, name in ((audit, "KEPT_ENTRIES"), (mail, "KEPT_INBOX"), (outbox, "KEPT_HISTORY")):
         monkeypatch.setattr(module, name, 3)
     monkeypatch.setattr(publishing, "KEPT_VERSIONS", 2)
-    bench = Bench(tmp_path, training={"steps": 2})
+    # All versions score alike, or chance would decide how old the last good one is.
+    recipe = RECIPE + "def metric(output, target): return output.new_zeros(len(output))"
+    bench = Bench(tmp_path, recipe, training={"steps": 2})
     hub, relay = bench.hub, bench.relay()
     agent = bench.agent(records=100, hub=relay)
     sizes = []
