@@ -48,12 +48,9 @@ def leaves(command, path=()):
 
 
 def test_the_reference_has_every_command_with_exactly_its_options():
-    usages = re.findall(r"`([^`]+)`", (ROOT / "docs/commands.md").read_text())
-    of_radios = {each for each in usages if each.startswith("--")} - {
-        "--help",
-        "--all",
-        "--json",
-    }
+    text = (ROOT / "docs/commands.md").read_text()
+    usages = re.findall(r"`([^`]+)`", text)
+    of_radios = set(re.findall(r"--[\w-]+", re.search(r"also takes .*", text)[0]))
     for name, command in leaves(get_command(app)):
         own = [usage for usage in usages if f"{usage} ".startswith(f"{name} ")]
         listed = set(re.findall(r"--[\w-]+", " ".join(own)))

@@ -219,15 +219,12 @@ def _signed(signer: Identity, kind: Any, content: bytes) -> bytes:
 def _read(path: Path, kind: str, largest: int) -> tuple[Lineage, bytes]:
     damaged = BadInput(f"{path} is damaged, or is not a {kind}")
     data = _content(path, largest)
-    if (number := _format_of(data)) > _FORMAT:
-        raise BadInput(
-            f"{path} has format {number}, newer than the format {_FORMAT} that this program "
-            "reads: upgrade edge-agent, unless the file is damaged"
-        )
     try:
         signed = decode(Signed, data)
     except BadInput:
+        _require_known_format(path, _format_of(data))
         raise damaged from None
+    _require_known_format(path, signed.format)
     if signed.kind != f"edge-agent {kind}":
         raise BadInput(f"{path} is a {signed.kind.split()[1]}, not a {kind}")
     if signed.format != _FORMAT:
@@ -238,6 +235,14 @@ def _read(path: Path, kind: str, largest: int) -> tuple[Lineage, bytes]:
     except TransportError:
         raise damaged from None
     return signer, signed.content
+
+
+def _require_known_format(path: Path, number: int) -> None:
+    if number > _FORMAT:
+        raise BadInput(
+            f"{path} has format {number}, newer than the format {_FORMAT} that this program "
+            "reads: upgrade edge-agent, unless the file is damaged"
+        )
 
 
 def _format_of(data: bytes) -> int:

@@ -3,7 +3,7 @@
 `choose` and `validate` examine a model once. `clipper` cuts a batch into chunks and clips.
 `one_pass` runs a chunk, with the rules of `layers`, `norms` and `recurrent` writing to a `tape`,
 and `gradients` holds the result in forms that are cheap to measure. Where `tracing` shows a model
-to be a `chain` of `links`, those give the same result sooner. On a GPU every chunk is `padded`.
+to be a `chain` of `links`, those give the same result sooner.
 """
 
 from edge_agent.training.clipping.choose import choose_clipper

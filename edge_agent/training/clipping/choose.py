@@ -15,12 +15,12 @@ from edge_agent.training.clipping.allocator import keep_freed_memory
 from edge_agent.training.clipping.chain import Chain
 from edge_agent.training.clipping.clipper import (
     Clipper,
+    Path,
     gradient_of_record,
     trainable,
 )
 from edge_agent.training.clipping.gradients import Gradients, bytes_held
 from edge_agent.training.clipping.one_pass import RecordLoss, gradients_in_one_pass
-from edge_agent.training.clipping.padded import Path
 from edge_agent.training.clipping.state import (
     Snapshot,
     draws_randomness,

@@ -12,7 +12,6 @@ from edge_agent.errors import BadInput
 from edge_agent.training.clipping.chain import Chain
 from edge_agent.training.clipping.gradients import Gradients, Whole, add_clipped, squared_norms
 from edge_agent.training.clipping.one_pass import RecordLoss, gradients_in_one_pass
-from edge_agent.training.clipping.padded import PaddedChunk, Path
 from edge_agent.training.clipping.state import Snapshot
 from edge_agent.training.gpu.placing import raise_if_machine_fault
 from edge_agent.training.weights import shaped_like
@@ -23,6 +22,8 @@ ONE_PASS = "one pass"
 ONE_AT_A_TIME = "one record at a time"
 
 _USUAL_BATCH = 64
+
+Path = Callable[[Tensor, Tensor], dict[int, Gradients]]
 
 
 class Clipper:
@@ -56,7 +57,6 @@ class Clipper:
         self._modes = [(module, module.training) for module in model.modules()]
         self._snapshot = Snapshot(model)
         self._most_expected = _USUAL_BATCH
-        self._padded: dict[object, PaddedChunk] = {}
         self._example_form = _form(*example)
         self._known_forms = {self._example_form}
         self._warned = False
@@ -95,10 +95,7 @@ class Clipper:
         path = self.chain.gradients if self.chain and form == self._example_form else self._one_pass
         if self.pads:
             size = math.ceil(self._most_expected / math.ceil(self._most_expected / size))
-            if (key := (form, size, self.chain is None)) not in self._padded:
-                blank = self._blank(inputs, targets)
-                self._padded[key] = PaddedChunk(path, self._parameters, blank, size)
-            add = partial(self._add_padded, self._padded[key], flat)
+            add = partial(self._add_padded, path, totals, size)
         else:
             add = partial(self._add_unpadded, path, totals)
         pending = _split(inputs, targets, math.ceil(count / size))
@@ -139,11 +136,30 @@ class Clipper:
             self._snapshot.restore()
 
     def _add_padded(
-        self, chunk: PaddedChunk, flat: Tensor, inputs: Tensor, targets: Tensor, clip_norm: float
+        self,
+        path: Path,
+        totals: Sequence[Tensor],
+        size: int,
+        inputs: Tensor,
+        targets: Tensor,
+        clip_norm: float,
     ) -> bool:
-        if (found := _unless_it_fails(chunk.clipped_sum, inputs, targets, clip_norm)) is not None:
-            flat.add_(found)
-        return found is not None
+        """Fill the chunk up to `size` with copies of its first record, clipped to nothing.
+
+        A GPU picks its kernels by their tensors' sizes, and each kernel rounds in its own way. If
+        the size followed the batch, one more record could change the gradients of all the others.
+        """
+        count, chunk = len(inputs), (t.detach().to(totals[0].device) for t in (inputs, targets))
+        padded = (torch.cat([t, t[:1].expand(size - count, *t.shape[1:])]) for t in chunk)
+        if not (gradients := _unless_it_fails(path, *padded)):
+            return gradients is not None
+        with torch.inference_mode():
+            squares = squared_norms(gradients)
+            if finite := bool(squares.isfinite().all()):
+                clip_norms = totals[0].new_zeros(size)
+                clip_norms[:count] = clip_norm
+                add_clipped(totals, gradients, squares, clip_norms)
+        return finite
 
     def _add_unpadded(
         self,
@@ -207,10 +223,10 @@ class Clipper:
             log.warning("A record contributes nothing to training, because %s", why)
 
 
-def _unless_it_fails[Result](work: Callable[..., Result], *arguments: object) -> Result | None:
+def _unless_it_fails(path: Path, *chunk: Tensor) -> dict[int, Gradients] | None:
     """One bad record, such as a label out of range, fails its whole chunk."""
     try:
-        return work(*arguments)
+        return path(*chunk)
     except Exception as error:
         raise_if_machine_fault(error)
         return None

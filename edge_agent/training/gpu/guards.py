@@ -12,55 +12,53 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# From a kernel's first arguments to the same, checked.
-Guard = Callable[..., Sequence[Any]]
+# Takes a kernel's arguments, and raises IndexError if one is out of range.
+Guard = Callable[..., None]
 
 
-def _required(values: Tensor, allowed: Tensor) -> Tensor:
+def _require(values: Tensor, allowed: Tensor) -> None:
     if not allowed.all():
         raise IndexError(f"{values[~allowed][0].item()} is out of bounds")
-    return values
 
 
-def _between(values: Tensor, least: int, most: int) -> Tensor:
-    return _required(values, values.clamp(least, most) == values)
+def _between(values: Tensor, least: int, most: int) -> None:
+    _require(values, values.clamp(least, most) == values)
 
 
-def _along(values: Tensor, dim: int, index: Tensor, *_: Any) -> Sequence[Any]:
-    return values, dim, _between(index, 0, values.shape[dim] - 1 if values.dim() else 0)
+def _along(values: Tensor, dim: int, index: Tensor, *_: Any) -> None:
+    _between(index, 0, values.shape[dim] - 1 if values.dim() else 0)
 
 
-def _subscripts(values: Tensor, indices: Sequence[Tensor | None], *_: Any) -> Sequence[Any]:
-    checked, dim = [], 0
+def _subscripts(values: Tensor, indices: Sequence[Tensor | None], *_: Any) -> None:
+    dim = 0
     for index in indices:
         if index is not None and index.dtype in (torch.bool, torch.uint8):
             dim += index.dim() - 1
         elif index is not None:
-            index = _between(index, -values.shape[dim], values.shape[dim] - 1)
-        checked.append(index)
+            _between(index, -values.shape[dim], values.shape[dim] - 1)
         dim += 1
-    return values, checked
 
 
-def _looked_up(backprops: Tensor, index: Tensor, rows: int, *_: Any) -> Sequence[Any]:
-    return backprops, _between(index, 0, rows - 1)
+def _looked_up(backprops: Tensor, index: Tensor, rows: int, *_: Any) -> None:
+    _between(index, 0, rows - 1)
 
 
-def _rows(table: Tensor, index: Tensor, *_: Any) -> Sequence[Any]:
-    return table, _between(index, 0, len(table) - 1)
+def _rows(table: Tensor, index: Tensor, *_: Any) -> None:
+    _between(index, 0, len(table) - 1)
 
 
-def _labels(scores: Tensor, labels: Tensor, *options: Any) -> Sequence[Any]:
+def _labels(scores: Tensor, labels: Tensor, *options: Any) -> None:
     classes, ignored = scores.shape[scores.dim() > 1], options[2]
-    return scores, _required(labels, (labels.clamp(0, classes - 1) == labels) | (labels == ignored))
+    _require(labels, (labels.clamp(0, classes - 1) == labels) | (labels == ignored))
 
 
-def _labels_again(backprops: Tensor, *arguments: Any) -> Sequence[Any]:
-    return backprops, *_labels(*arguments)
+def _labels_again(backprops: Tensor, *arguments: Any) -> None:
+    _labels(*arguments)
 
 
-def _chances(predicted: Tensor, wanted: Tensor, *_: Any) -> Sequence[Any]:
-    return _between(predicted, 0, 1), _between(wanted, 0, 1)
+def _chances(predicted: Tensor, wanted: Tensor, *_: Any) -> None:
+    _between(predicted, 0, 1)
+    _between(wanted, 0, 1)
 
 
 _GUARDS: dict[str, Guard] = {
@@ -87,5 +85,5 @@ def guard_kernels(backend: str) -> torch.library.Library:
 
 
 def _call(kernel: Any, guard: Guard, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    checked = guard(*args)
-    return kernel.call_boxed(keys, *checked, *args[len(checked) :], **kwargs)
+    guard(*args)
+    return kernel.call_boxed(keys, *args, **kwargs)
