@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from scheduler.errors import ScheduleError
 from scheduler.orbits import Satellite, Site
@@ -103,7 +103,8 @@ class Passes:
 
     @cached_property
     def _days(self) -> dict[int, list[Span]]:
-        return _predictions(self)
+        """Those predicted so far."""
+        return {}
 
     def _on(self, day: int) -> list[Span]:
         if day not in self._days:
@@ -120,12 +121,6 @@ class Passes:
             if visible == [(start, end)]:
                 break  # A few hundred satellites of a large constellation fill the day.
         return visible
-
-
-@lru_cache(maxsize=64)
-def _predictions(rule: Passes) -> dict[int, list[Span]]:
-    """The days predicted so far, shared by equal rules: a rule is often read afresh from store."""
-    return {}
 
 
 def _fresh_for(satellite: Satellite) -> float:

@@ -3,6 +3,9 @@
 Keyword filters compare columns for equality; a tuple means any of its values.
 """
 
+import gc
+import sqlite3
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -92,22 +95,26 @@ class Transaction:
         """Written in place. SQLite makes two copies of a value that it is given whole."""
         room = sql.func.zeroblob(sum(part.nbytes for part in parts))
         blob_id = self._write(schema.blobs, schema.blobs.insert().values(data=room), {}).lastrowid
-        driver: Any = self.connection.connection.driver_connection
-        with driver.blobopen("blobs", "data", blob_id) as blob:
+        with self._open_blob(blob_id, readonly=False) as blob:
             for part in parts:
                 blob.write(part)
         return blob_id
 
     def blob(self, blob_id: int, offset: int = 0, length: int = -1) -> bytes:
         # SQL's substr() would load the whole value to return a part of it.
-        driver: Any = self.connection.connection.driver_connection
-        with driver.blobopen("blobs", "data", blob_id, readonly=True) as blob:
+        with self._open_blob(blob_id, readonly=True) as blob:
             blob.seek(offset)
             return bytes(blob.read(length))
 
     def drop_blob(self, blob_id: int | None) -> None:
         if blob_id is not None:
             self.delete(schema.blobs, id=blob_id)
+
+    def _open_blob(self, blob_id: int, *, readonly: bool) -> sqlite3.Blob:
+        driver = self.connection.connection.driver_connection
+        assert isinstance(driver, sqlite3.Connection)
+        _drop_dead_references(driver)
+        return driver.blobopen("blobs", "data", blob_id, readonly=readonly)
 
     def _read(self, table: Table, limit: int | None, where: Mapping[str, Any]) -> Sequence[Row]:
         def query() -> Sequence[Row]:
@@ -121,6 +128,13 @@ class Transaction:
     ) -> sql.CursorResult[Any]:
         self._recall.forget(table)
         return self.connection.execute(statement, values)
+
+
+def _drop_dead_references(driver: sqlite3.Connection) -> None:
+    """A connection lists every blob that it ever opened, and never prunes (CPython gh-144424)."""
+    for held in gc.get_referents(driver):
+        if isinstance(held, list):
+            held[:] = [each for each in held if type(each) is not weakref.ref or each() is not None]
 
 
 # Statements are cached by their shape, because building one costs more than running it.

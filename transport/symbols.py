@@ -38,8 +38,8 @@ class Symbols:
         return self._repairs(block, count)[place - k]
 
     def release(self) -> None:
-        for cache in (self._stretch, self._source, self._repairs):
-            cache.cache_clear()
+        """The last call. The caches refer back to this, so they would wait for the collector."""
+        del self._stretch, self._source, self._repairs
 
     def _read(self, offset: int) -> bytes:
         layout = self.layout

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, replace
-from functools import lru_cache
 from itertools import islice
+from weakref import WeakKeyDictionary
 
 from scheduler.emcon import Level, Orders
 from scheduler.passes import Passes, Site
@@ -25,11 +25,16 @@ _DATAGRAMS_IN_A_CAP = 4
 # The share of a window's capacity to count on for bundles: somewhat less than links deliver.
 USUAL_GOODPUT = 0.8
 
-_parse_rule = lru_cache(maxsize=4096)(rule_from_json)
+# Each open database's rules as last read, with the passes that they have predicted. No others are
+# kept, since a moving platform writes its rules anew at every fix.
+_parsed: WeakKeyDictionary[object, dict[str, Rule]] = WeakKeyDictionary()
 
 
 def sources(tx: Transaction) -> list[Source]:
-    return [(row.id, _parse_rule(row.rule), Radio(*row.radio)) for row in tx.all(schema.windows)]
+    rows, known = tx.all(schema.windows), _parsed.get(tx.connection, {})
+    rules = {row.rule: known.get(row.rule) or rule_from_json(row.rule) for row in rows}
+    _parsed[tx.connection] = rules
+    return [(row.id, rules[row.rule], Radio(*row.radio)) for row in rows]
 
 
 def add(tx: Transaction, windows: Sequence[tuple[Rule, Radio]]) -> list[int]:
