@@ -200,7 +200,8 @@ class Daemon:
 
     def _start_node(self) -> None:
         self._started_as = self._who()
-        self._node = Node(self._home, role_of(self._home), self._port.send, self._port.look_up)
+        home, port = self._home, self._port
+        self._node = Node(home, role_of(home), port.send, port.look_up, port.backlog.seconds)
 
     @contextmanager
     def _surviving(self) -> Iterator[None]:

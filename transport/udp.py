@@ -1,10 +1,14 @@
 """The socket. It stays bound through silence, since the kernel answers for a closed port."""
 
+import fcntl
 import ipaddress
 import socket
+import sys
+import termios
+import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -55,6 +59,34 @@ def unsent_bytes(user_id: int, port: int | None = None) -> int:
     return unsent.get(port, unsent.total())
 
 
+class Backlog:
+    """A socket's datagrams that wait in the kernel for a slow device, in the kernel's own units."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._began_at, self._added, self._largest = 0.0, 0, 1
+
+    def seconds(self) -> float:
+        """Until they have left, at the pace kept since there were last none."""
+        if not (held := self._held()):
+            return 0.0
+        # Until one has left, the pace is taken to be the best that it could still prove to be.
+        gone = max(self._added - held, self._largest)
+        return held / gone * (time.monotonic() - self._began_at)
+
+    @contextmanager
+    def adding(self) -> Iterator[None]:
+        if not (before := self._held()):
+            self._began_at, self._added, self._largest = time.monotonic(), 0, 1
+        yield
+        added = max(0, self._held() - before)
+        self._added, self._largest = self._added + added, max(self._largest, added)
+
+    def _held(self) -> int:
+        answer = fcntl.ioctl(self._descriptor, termios.TIOCOUTQ, bytes(4))
+        return int.from_bytes(answer, sys.byteorder)
+
+
 class Port:
     def __init__(self, address: Address) -> None:
         self._family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
@@ -71,6 +103,7 @@ class Port:
             cause = error.strerror or error
             raise TransportError(f"cannot listen on {join_address(address)}: {cause}") from None
         self._socket.setblocking(False)
+        self.backlog = Backlog(self.fileno())
 
     @property
     def number(self) -> int:
@@ -89,7 +122,7 @@ class Port:
         if self._family == socket.AF_INET6 and ":" not in host:
             host = f"::ffff:{host}"
         # A modem that is down or a full buffer is loss like any other, which the link repairs.
-        with suppress(OSError):
+        with suppress(OSError), self.backlog.adding():
             self._socket.sendto(datagram, (host, port))
 
     def receive(self) -> Iterator[tuple[bytes, Address]]:

@@ -12,14 +12,22 @@ from transport.link import IP_UDP_HEADER_BYTES, Address
 # A resolver goes on asking for this long, and cannot be stopped.
 LOOKUP_SECONDS = 3.0
 _LOOKUP_BYTES = 400
+# The time that the kernel's queue will take is an estimate, and a radio may slow down further.
+_BACKLOG_MARGIN = 4
 
 
 class Gate:
     """`downward` is the window for a relay's agents, and `window` the one for all else."""
 
-    def __init__(self, home: Home, emit: Callable[[bytes, Address], None]) -> None:
+    def __init__(
+        self,
+        home: Home,
+        emit: Callable[[bytes, Address], None],
+        backlog_seconds: Callable[[], float] = lambda: 0.0,
+    ) -> None:
         self._home = home
         self._emit = emit
+        self._backlog_seconds = backlog_seconds
         self._hour = HourMeter(home.paths.emcon, home.clock(), durable=home.durable)
         self._allowance = AllowanceMeter(home.paths.emcon)
         self.window: Window | None = None
@@ -57,6 +65,7 @@ class Gate:
 
     def _admit(self, window: Window | None, size: int, rate_bps: float, lasting: float) -> bool:
         """Decide, and count the bytes before they go."""
+        lasting += _BACKLOG_MARGIN * self._backlog_seconds()
         orders = self._home.orders.read().orders
         now, level = orders.anchor, orders.level
         if level.mode == Mode.SILENT or (lasting and _silence_within(orders, lasting)):

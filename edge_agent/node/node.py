@@ -44,11 +44,12 @@ class Node:
         role: Role,
         emit: Callable[[bytes, Address], None],
         resolve: Callable[[str], str],
+        backlog_seconds: Callable[[], float] = lambda: 0.0,
     ) -> None:
         self._home = home
         self._role = role
         self._resolve = resolve
-        self._gate = Gate(home, emit)
+        self._gate = Gate(home, emit, backlog_seconds)
         self._start_link()
         self._careful_until = -math.inf
         self._planned: Instant | None = None

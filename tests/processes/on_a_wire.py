@@ -130,6 +130,24 @@ def test_silence_on_a_radio_that_is_slower_than_its_window_says(vehicle, wire):
     assert wire.seen()[0]["udp"] == before["udp"]
 
 
+@pytest.mark.parametrize("edge", ["silence", pytest.param("window", marks=pytest.mark.long)])
+def test_a_slow_radio_has_sent_everything_by_a_time_that_was_known(vehicle, wire, edge):
+    shell("tc -n vehicle qdisc add dev radio0 root tbf rate 24kbit burst 1600 limit 1mb")
+    vehicle.start()
+    now = int(time.time())
+    ends_at, when = now + 9, ["--start", str(now), "--end", str(now + 9)]
+    if edge == "silence":
+        vehicle.command("emcon", "set", "silent", "--from", str(ends_at), "--for", "1h")
+        when = ["--always"]
+    vehicle.command("window", "add", *when, "--rate", "256kbit")
+    time.sleep(max(0, ends_at - time.time()))
+    before = wire.seen()[0]["udp"]
+    time.sleep(QUIET_SECONDS)
+    print(f"{before} datagrams before the {edge}'s edge, {wire.seen()[0]['udp'] - before} after")
+    assert wire.seen()[0]["udp"] == before > 0
+    assert vehicle.update_state() == "waiting"
+
+
 @pytest.mark.long
 def test_a_radio_that_is_stuck_gets_a_warning(vehicle, cli, monkeypatch):
     shell("tc -n vehicle qdisc add dev radio0 root tbf rate 8bit burst 4000 limit 1mb")
