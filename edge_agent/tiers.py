@@ -21,6 +21,7 @@ class Tier(StrEnum):
 
 
 _RANKS = {tier: rank for rank, tier in enumerate(Tier)}
+UNSTATED_TIER = Tier.TOP_SECRET
 DEFAULT_CEILINGS = {Tier.UNCLASSIFIED: 8.0, Tier.SECRET: 3.0, Tier.TOP_SECRET: 1.0}
 
 

@@ -122,9 +122,9 @@ class Database:
         self.close()
         damage.Mark(path).clear()
         path.with_name(f"{path.name}-journal").unlink(missing_ok=True)
-        self._sync_folder()
+        sync_folder(self.path.parent, durable=self._durable)
         self.path.replace(path)
-        self._sync_folder()
+        sync_folder(self.path.parent, durable=self._durable)
 
     def _revision(self) -> str:
         with self.read():
@@ -187,15 +187,11 @@ class Database:
         Its writer may have failed or been killed in between, and a receipt must not rest on that.
         """
         try:
-            self._sync_folder()
+            sync_folder(self.path.parent, durable=self._durable)
         except OSError as error:
             # A disk that has gone read-only may still be looked at.
             if error.errno != errno.EROFS or self._data_version is not _UNREAD:
                 raise StoreError(f"cannot use {self.path}: {error.strerror}") from error
-
-    def _sync_folder(self) -> None:
-        if self._durable:
-            sync_folder(self.path.parent)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

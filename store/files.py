@@ -39,8 +39,7 @@ def replacing(path: Path, *, mode: int = PRIVATE, durable: bool = True) -> Itera
         if isinstance(error, OSError) and error.errno and not error.filename:
             error.filename = str(path)  # A failed write does not say where.
         raise
-    if durable:
-        sync_folder(path.parent)
+    sync_folder(path.parent, durable=durable)
 
 
 def write_atomically(path: Path, data: bytes, *, mode: int = PRIVATE, durable: bool = True) -> None:
@@ -69,7 +68,9 @@ def make_folder(folder: Path, *, mode: int = 0o777, durable: bool = True) -> Non
             sync_folder(folder)
 
 
-def sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path, *, durable: bool = True) -> None:
+    if not durable:
+        return
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)

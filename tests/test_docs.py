@@ -59,6 +59,10 @@ def test_the_reference_has_every_command_with_exactly_its_options():
         assert listed == {each.opts[0] for each in command.params if each.opts[0][0] == "-"}, name
 
 
+def test_help_marks_a_required_option_plainly(cli, tmp_path):
+    assert "  [required]" in cli(tmp_path, "window", "add", "--help")
+
+
 def test_every_setting_is_documented():
     documented = set(
         re.findall(r"^\| `(\w+\.\w+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)

@@ -9,7 +9,7 @@ from edge_agent.errors import BadInput
 from edge_agent.node.home import Home, is_hub, require_agent
 from edge_agent.node.locks import locked
 from edge_agent.privacy import admission
-from edge_agent.tiers import Tier
+from edge_agent.tiers import UNSTATED_TIER, Tier
 from store import features, records, schema
 from store.files import sync_folder
 
@@ -72,7 +72,7 @@ def _try_adding(
         records.write_records(home.paths.records / name, encoded(indices), durable=home.durable)
         return name
 
-    tier = stated or Tier.TOP_SECRET
+    tier = stated or UNSTATED_TIER
     with home.read() as tx:
         verdict = admission.judge(tx, hashes, tier)
         old = {block_id: tx.get(schema.blocks, id=block_id) for block_id in verdict.vacated}
@@ -131,6 +131,5 @@ def _erase_unclaimed_files(home: Home) -> bool:
         if path.name not in claimed and path.suffix != features.SUFFIX:
             path.unlink(missing_ok=True)
     features.erase_orphans(home.paths.records)
-    if home.durable:
-        sync_folder(home.paths.records)
+    sync_folder(home.paths.records, durable=home.durable)
     return present != set(home.paths.records.iterdir())

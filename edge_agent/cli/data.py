@@ -18,7 +18,7 @@ from edge_agent.cli.shared import (
     say,
 )
 from edge_agent.errors import BadInput
-from edge_agent.tiers import Tier, parse_tier
+from edge_agent.tiers import UNSTATED_TIER, parse_tier
 from edge_agent.wording import count, short_time
 from scheduler.times import iso
 lazy from edge_agent.agent import data
@@ -48,7 +48,7 @@ def add(
         return print_json(report)
     for block in report["blocks"]:
         size = count(block["records"], "record")
-        returning = block["runs"] or block["tier"] != (chosen or Tier.TOP_SECRET)
+        returning = block["runs"] or block["tier"] != (chosen or UNSTATED_TIER)
         note = (
             f" They were here before, and keep their tier and {count(block['runs'], 'run')} spent."
             if returning

@@ -11,6 +11,7 @@ from typing import Annotated
 lazy from importlib import metadata
 
 import typer
+import typer.core
 
 from edge_agent.cli.shared import say
 from edge_agent.faults import as_failure
@@ -31,6 +32,7 @@ _GROUPS = (
 )
 
 import_module("edge_agent.cli.fleet")  # It adds its commands to the `hub` group.
+typer.core.HAS_RICH = False  # Or the Typer that Flower needs prints "\[required]" in plain help.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name in (*_LOOSE, *_GROUPS):
     app.add_typer(

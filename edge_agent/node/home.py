@@ -77,12 +77,8 @@ class Home:
     def _discard_draft(self) -> None:
         if self.paths.draft.exists():
             self.paths.identity.unlink(missing_ok=True)
-            self._sync_folder()
+            sync_folder(self.paths.folder, durable=self.durable)
             self.paths.draft.unlink()
-
-    def _sync_folder(self) -> None:
-        if self.durable:
-            sync_folder(self.paths.folder)
 
     def make_keys(self) -> None:
         """In place of any keys but those that only a later release can read."""
@@ -100,7 +96,8 @@ class Home:
     def reload_keys(self) -> None:
         """Another process may have changed them."""
         if (stored := self.paths.identity.read_bytes()) != self.identity.to_bytes():
-            self._sync_folder()  # Its writer may not have, and a peer cannot follow keys back.
+            # Its writer may not have synced, and a peer cannot follow keys back.
+            sync_folder(self.paths.folder, durable=self.durable)
             self.identity = Identity.from_bytes(stored)
 
     @cached_property

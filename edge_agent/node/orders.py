@@ -156,8 +156,7 @@ class OrderBook:
 
     def _forbid(self) -> None:
         self._permit.unlink(missing_ok=True)
-        if self._durable:
-            sync_folder(self._folder)
+        sync_folder(self._folder, durable=self._durable)
 
     def _allow(self) -> None:
         write_atomically(self._permit, b"", durable=self._durable)
