@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from edge_agent.errors import BadInput
+from edge_agent.training.clipping.state import fixed_randomness
 from edge_agent.training.forms import Form
 from edge_agent.training.recipe import Recipe
 
@@ -186,11 +187,14 @@ class Feeder:
         except BadInput:
             return False
         colour = 255 * np.random.default_rng(0).random((3, *first.shape[1:]), np.float32)
+
+        def outputs(feeder: Feeder, picture: NDArray[Any]) -> list[Any]:
+            # A random prepare() must not give `data add` one answer and a run another.
+            with fixed_randomness():
+                return tree_leaves(model(self._cast(feeder.prepared(picture)[None])))
+
         with self.recipe.blamed("fails on a grey picture"), evaluating(model), torch.no_grad():
-            one, three = (
-                tree_leaves(model(self._cast(each.prepared(picture)[None])))
-                for each, picture in ((grey, colour.mean(0, keepdims=True)), (self, colour))
-            )
+            one, three = outputs(grey, colour.mean(0, keepdims=True)), outputs(self, colour)
         return any(
             a.shape != b.shape or not torch.allclose(a, b, rtol=1e-3, atol=1e-5)
             for a, b in zip(one, three, strict=False)

@@ -2,8 +2,8 @@
 
 import pickle
 import random
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
@@ -58,6 +58,21 @@ def draws_randomness(work: Callable[[], object], device: torch.device) -> bool:
 def own_randomness(device: torch.device) -> AbstractContextManager[None]:
     """Afterwards, torch's generators are as they were."""
     return torch.random.fork_rng(_gpus(device))
+
+
+@contextmanager
+def fixed_randomness() -> Iterator[None]:
+    """The same draws on the CPU every time. Afterwards, the generators are as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([]):
+            random.seed(0)
+            np.random.seed(0)
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def _gpus(device: torch.device) -> list[torch.device]:

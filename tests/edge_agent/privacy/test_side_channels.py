@@ -20,6 +20,10 @@ ANY_PICTURE = recipe_of(
     "CLASSES = ['cat', 'dog', 'owl']",
     "def prepare(picture): return picture.expand(3, -1, -1)",
 )
+AVERAGING = recipe_of(
+    "nn.Sequential(nn.AdaptiveAvgPool3d((1, 6, 6)), nn.Flatten(), nn.Linear(36, 2))",
+    "CLASSES = ['cat', 'dog']",
+)
 
 
 def suiting(shift):
@@ -101,10 +105,19 @@ def test_a_model_that_takes_grey_or_colour_gets_pictures_as_they_are(tmp_path, m
 
 
 def test_a_model_that_averages_channels_takes_grey_and_colour_together(tmp_path):
-    model = "nn.Sequential(nn.AdaptiveAvgPool3d((1, 6, 6)), nn.Flatten(), nn.Linear(36, 2))"
-    home = Bench(tmp_path, recipe_of(model, "CLASSES = ['cat', 'dog']")).agent()
+    home = Bench(tmp_path, AVERAGING).agent()
     add_file(home, write_pictures(tmp_path / "mixed", first="L"))
     assert fed(home)[0].shape == (4, 3, 6, 6)
+
+
+@pytest.mark.parametrize("draw", ["torch.rand(())", "numpy.random.random()", "random.random()"])
+def test_chance_in_prepare_does_not_decide_between_grey_and_colour(tmp_path, draw):
+    flipping = f"def prepare(picture): return picture.flip(-1) if {draw} < 0.5 else picture"
+    home = Bench(tmp_path, f"{AVERAGING}\nimport numpy, random\n{flipping}").agent()
+    add_file(home, write_pictures(tmp_path / "mixed", first="L"))
+    batches = [fed(home)[0] for _ in range(12)]
+    assert {each.shape for each in batches} == {(4, 3, 6, 6)}
+    assert not all(torch.equal(each, batches[0]) for each in batches)
 
 
 def test_one_block_does_not_decide_the_shape_of_another(tmp_path):
