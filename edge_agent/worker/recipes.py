@@ -24,6 +24,7 @@ from edge_agent.relay import enrol as relay_enrol
 from edge_agent.tiers import Tier
 from edge_agent.training import weights
 from edge_agent.training.datasets import Dataset, read_dataset
+from edge_agent.training.feeding import Feeder
 from edge_agent.training.learner import RecipeLearner
 from edge_agent.training.recipe import Recipe
 from edge_agent.worker import due
@@ -121,8 +122,21 @@ def _require_suited(learner: RecipeLearner, stock: Stock, refusal: str) -> None:
     try:
         feeder = learner.fit(stock)
         feeder.try_record(learner.model, *feeder.form.read(stock.path, [0]))
+        if feeder.form.encoding != "array":
+            _require_alike(feeder, stock)
     except BadInput as fault:
         raise BadInput(f"{refusal}: {fault}") from None
+
+
+def _require_alike(feeder: Feeder, stock: Stock) -> None:
+    """Runs leave out records of another shape than the first, and charge them all the same."""
+    for position in sorted(set(range(stock.size)) - set(stock.vacated)):
+        (values,), _ = feeder.form.read(stock.path, [position])
+        if (shape := feeder.shaped_for(values).shape) != feeder.shape:
+            raise BadInput(
+                f"record {position + 1} has the shape {list(shape or ())} and the first has "
+                f"{list(feeder.shape or ())}; the recipe's prepare() must make them alike"
+            )
 
 
 def add_data(

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from edge_agent.agent import data
+from edge_agent.agent import data, enrol
 from edge_agent.codec.lattice import Point
 from edge_agent.errors import BadInput
 from edge_agent.hub.publishing import Optimiser, publish
@@ -23,6 +23,11 @@ ANY_PICTURE = recipe_of(
 AVERAGING = recipe_of(
     "nn.Sequential(nn.AdaptiveAvgPool3d((1, 6, 6)), nn.Flatten(), nn.Linear(36, 2))",
     "CLASSES = ['cat', 'dog']",
+)
+BY_ROWS = recipe_of(
+    "nn.Sequential(nn.Linear(6, 1), nn.Flatten(), nn.AdaptiveAvgPool1d(2))",
+    "CLASSES = ['cat', 'dog']",
+    "def prepare(picture): return picture.reshape(-1, 6)",
 )
 
 
@@ -95,9 +100,7 @@ def test_grey_is_chosen_where_colour_would_count_as_three_records(tmp_path):
 
 @pytest.mark.parametrize(("mode", "rows"), [("L", 6), ("RGB", 18)])
 def test_a_model_that_takes_grey_or_colour_gets_pictures_as_they_are(tmp_path, mode, rows):
-    model = "nn.Sequential(nn.Linear(6, 1), nn.Flatten(), nn.AdaptiveAvgPool1d(2))"
-    by_rows = "def prepare(picture): return picture.reshape(-1, 6)"
-    home = Bench(tmp_path, recipe_of(model, by_rows, "CLASSES = ['cat', 'dog']")).agent()
+    home = Bench(tmp_path, BY_ROWS).agent()
     add_file(home, write_pictures(tmp_path / "alike", first=mode, others=mode))
     assert fed(home)[0].shape == (4, rows, 6)
     with pytest.raises(BadInput, match="must make them alike"):
@@ -118,6 +121,20 @@ def test_chance_in_prepare_does_not_decide_between_grey_and_colour(tmp_path, dra
     batches = [fed(home)[0] for _ in range(12)]
     assert {each.shape for each in batches} == {(4, 3, 6, 6)}
     assert not all(torch.equal(each, batches[0]) for each in batches)
+
+
+@pytest.mark.parametrize("first", ["L", "RGB"])
+def test_a_new_recipe_is_refused_if_it_would_leave_out_part_of_a_block(tmp_path, first):
+    home = Bench(tmp_path / "old", AVERAGING).agent()
+    add_file(home, write_pictures(tmp_path / "pictures", first=first))
+    new = Bench(tmp_path / "new", BY_ROWS)
+    enrol.init(home, "truck", new.folder / "truck.request")
+    if first == "L":
+        with pytest.raises(BadInput, match=r"block 1 does not suit.*record 2 has the shape"):
+            new.enrol(home)
+    else:
+        new.enrol(home)
+    assert len(fed(home)[0]) == 4
 
 
 def test_one_block_does_not_decide_the_shape_of_another(tmp_path):
