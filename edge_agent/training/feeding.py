@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_leaves
 
 from edge_agent.errors import BadInput
@@ -180,26 +181,34 @@ class Feeder:
                 torch.autograd.grad(losses.sum(), trained, allow_unused=True)
 
     def _tells_grey_from_colour(self, model: nn.Module, first: NDArray[Any]) -> bool:
-        """Whether the model takes one channel too, and does more with three than average them."""
+        """Whether the model takes one channel too, and neither averages three nor copies one."""
         try:
             grey = replace(self, channels=1).shaped_for(first)
             grey._try(model, *grey.synthetic(SYNTHETIC_RECORDS))
         except BadInput:
             return False
         colour = 255 * np.random.default_rng(0).random((3, *first.shape[1:]), np.float32)
-
-        def outputs(feeder: Feeder, picture: NDArray[Any]) -> list[Any]:
-            # A random prepare() must not give `data add` one answer and a run another.
-            with fixed_randomness():
-                return tree_leaves(model(self._cast(feeder.prepared(picture)[None])))
-
+        level = colour.mean(0, keepdims=True)
         with self.recipe.blamed("fails on a grey picture"), evaluating(model), torch.no_grad():
-            one, three = outputs(grey, colour.mean(0, keepdims=True)), outputs(self, colour)
-        return any(
-            a.shape != b.shape or not torch.allclose(a, b, rtol=1e-3, atol=1e-5)
-            for a, b in zip(one, three, strict=False)
-            if isinstance(a, Tensor)
-        )
+            one, grey_shapes = grey._watched(model, level)
+            copies, colour_shapes = self._watched(model, level)
+            three, _ = self._watched(model, colour)
+        # Outputs are not enough: an untrained reader of rows may make nothing of the extra ones.
+        if grey_shapes and grey_shapes == colour_shapes and not _differ(one, copies):
+            return False
+        return _differ(one, three)
+
+    def _watched(self, model: nn.Module, picture: NDArray[Any]) -> tuple[list[Any], list[Any]]:
+        """The outputs, and the shapes that reach the layers with weights."""
+        shapes: list[Any] = []
+
+        def note(layer: nn.Module, inputs: Any) -> None:
+            if list(layer.parameters()) and not list(layer.children()):
+                shapes.extend(each.shape for each in inputs if isinstance(each, Tensor))
+
+        # A random prepare() must not give `data add` one answer and a run another.
+        with fixed_randomness(), register_module_forward_pre_hook(note):
+            return tree_leaves(model(self._cast(self.prepared(picture)[None]))), shapes
 
     def _check_classes(self, output: Any) -> None:
         classes = self.recipe.classes
@@ -213,6 +222,14 @@ class Feeder:
             raise BadInput(
                 f"the model has {output.shape[1]} outputs, and CLASSES {len(classes)} names"
             )
+
+
+def _differ(one: list[Any], other: list[Any]) -> bool:
+    return any(
+        a.shape != b.shape or not torch.allclose(a, b, rtol=1e-3, atol=1e-5)
+        for a, b in zip(one, other, strict=False)
+        if isinstance(a, Tensor)
+    )
 
 
 @contextmanager

@@ -113,6 +113,26 @@ def test_a_model_that_averages_channels_takes_grey_and_colour_together(tmp_path)
     assert fed(home)[0].shape == (4, 3, 6, 6)
 
 
+@pytest.mark.parametrize("widened", ["x - torch.ones(3, 1, 1)", "x.expand(-1, 3, 6, 6)"])
+def test_a_model_that_copies_grey_for_itself_takes_grey_and_colour_together(tmp_path, widened):
+    layer = f"class Wide(nn.Module):\n def forward(self, x): return {widened}"
+    model = "nn.Sequential(Wide(), nn.Conv2d(3, 2, 6), nn.Flatten())"
+    home = Bench(tmp_path, recipe_of(model, layer, "CLASSES = ['cat', 'dog']")).agent()
+    add_file(home, write_pictures(tmp_path / "mixed", first="L"))
+    assert fed(home)[0].shape == (4, 3, 6, 6)
+
+
+def test_a_model_that_forgets_early_rows_gets_grey_pictures_as_they_are(tmp_path):
+    layer = (
+        "class Last(nn.LSTM):\n"
+        " def forward(self, x): return super().forward(x.flatten(1, 2))[0][:, -1]"
+    )
+    recipe = recipe_of("Last(48, 2, batch_first=True)", layer, "CLASSES = ['cat', 'dog']")
+    home = Bench(tmp_path, recipe).agent()
+    add_file(home, write_pictures(tmp_path / "grey", 48, first="L", others="L"))
+    assert fed(home)[0].shape == (4, 1, 48, 48)
+
+
 @pytest.mark.parametrize("draw", ["torch.rand(())", "numpy.random.random()", "random.random()"])
 def test_chance_in_prepare_does_not_decide_between_grey_and_colour(tmp_path, draw):
     flipping = f"def prepare(picture): return picture.flip(-1) if {draw} < 0.5 else picture"
