@@ -86,10 +86,13 @@ class Feeder:
             with suppress(Exception):
                 batched = torch.vmap(self.recipe.prepare, randomness="different")
                 return self._cast(batched(torch.tensor(inputs))), slice(None)
-        prepared = {}
+        prepared, alike = {}, self
+        if self.form.encoding == "image" and not self.channels:
+            # Mixed folders are refused for such a model, but a home may hold one already.
+            alike = replace(self, channels=self.stored_as[0][0])
         for index, values in enumerate(inputs):
             try:
-                prepared[index] = self.prepared(values)
+                prepared[index] = alike.prepared(values)
             except Exception:
                 continue
         kept = [index for index, record in prepared.items() if record.shape == self.shape]

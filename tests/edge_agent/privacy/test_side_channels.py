@@ -11,6 +11,7 @@ from edge_agent.errors import BadInput
 from edge_agent.hub.publishing import Optimiser, publish
 from edge_agent.learning import Stock
 from edge_agent.node import versions
+from edge_agent.training.feeding import Feeder
 from edge_agent.worker import recipes
 from store import models, schema
 from tests.support import Bench, add_file, blobs, recipe_of, settle, slots, train
@@ -105,6 +106,15 @@ def test_a_model_that_takes_grey_or_colour_gets_pictures_as_they_are(tmp_path, m
     assert fed(home)[0].shape == (4, rows, 6)
     with pytest.raises(BadInput, match="must make them alike"):
         add_file(home, write_pictures(tmp_path / "mixed", first="L"))
+
+
+@pytest.mark.parametrize(("first", "others", "rows"), [("L", "RGB", 6), ("RGB", "L", 18)])
+def test_a_mixed_block_that_is_already_stored_is_fed_whole(tmp_path, first, others, rows):
+    home = Bench(tmp_path, BY_ROWS).agent()
+    with pytest.MonkeyPatch.context() as earlier_release:
+        earlier_release.setattr(Feeder, "_tells_grey_from_colour", lambda *_: False)
+        add_file(home, write_pictures(tmp_path / "mixed", first=first, others=others))
+    assert fed(home)[0].shape == (4, rows, 6)
 
 
 def test_a_model_that_averages_channels_takes_grey_and_colour_together(tmp_path):
