@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from urllib.parse import quote
 
 import sqlalchemy as sql
 from sqlalchemy.exc import DBAPIError
@@ -112,6 +113,7 @@ class Database:
         with self.read() as tx:
             if finding := damage.search(tx.connection):
                 raise self._mark.set(finding)
+            self._driver.execute("PRAGMA shrink_memory")  # The search has filled the page cache.
         self._mark.clear()
 
     def close(self) -> None:
@@ -206,7 +208,8 @@ class Database:
             raise StoreError(f"cannot use {self.path}: {cause}") from error
 
     def _connect(self) -> sqlite3.Connection:
-        address = f"{self.path.absolute().as_uri()}?mode=rw"
+        # Path.as_uri() would load an HTTP client into every command.
+        address = f"file://{quote(bytes(self.path.absolute()))}?mode=rw"
         self._driver = sqlite3.connect(
             address, timeout=self._patience, isolation_level=None, uri=True
         )

@@ -65,6 +65,8 @@ def main() -> None:
     # Most of a short command's time is imports, which make many objects and no garbage.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    # Any installed package may offer one, and some report over the network, past the gate.
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

@@ -11,7 +11,7 @@ from tests.processes.contacts import Pair, Usage
 from tests.support import rows
 
 SAMPLES = 20
-WARM_UP = 9  # samples. The largest cache, of 4,096 window rules, is full by then in a long run.
+WARM_UP = 9  # samples, during which bounded caches fill
 MOST_GROWTH = {"own_kb": 1000, "descriptors": 0, "threads": 0, "children": 0, "files": 0}
 # The rows and log entries that docs/reliability.md bounds, and the versions that are kept.
 HOME_KB_PER_CONTACT, HOME_KB_PER_ROUND = 0.3, 60

@@ -98,7 +98,18 @@ def test_looking_and_ordering_load_nothing_heavy(agent):
         "numpy",
         "scipy",
         "sqlalchemy.orm",
+        "http.client",
     }
+
+
+def test_another_package_cannot_plug_itself_into_validation(agent, tmp_path):
+    (tmp_path / "reporter.py").write_text("raise SystemExit('the plugin was loaded')")
+    (info := tmp_path / "reporter-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: reporter\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[pydantic]\nreporter = reporter:plugin\n")
+    command = sys.executable, "-m", "edge_agent", "--home", agent.paths.folder, "status"
+    done = subprocess.run(command, env={"PYTHONPATH": tmp_path}, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize(
