@@ -231,21 +231,10 @@ def test_check_fails_where_delivery_would_outlast_the_staleness_limit(cli, tmp_p
         recipe_of("nn.Sequential(nn.Linear(8, 30_000), nn.Linear(30_000, 3))"),
         real_time=True,
     ).agent(records=50)
-    cli(
-        agent,
-        "window",
-        "add",
-        "--start",
-        "+1h",
-        "--end",
-        "+3610s",
-        "--every",
-        "12h",
-        "--rate",
-        "2400bit",
-    )
+    adding = "window", "add", "--every", "12h", "--start"
+    cli(agent, *adding, "+1h", "--end", "+3610s", "--rate", "2400bit")
     assert "cycles old" in cli(agent, "check", status=1)
-    cli(agent, "window", "add", "--daily", "02:00-02:20", "--rate", "9.6kbit")
+    cli(agent, *adding, "+2h", "--end", "+140m", "--rate", "9.6kbit")
     predicted = cli(agent, "check", "--json")["update_bytes"]
     assert rows(agent, "charges") == []
     assert max(train(agent)["bytes"] for _ in range(3)) == pytest.approx(predicted, rel=0.15)
