@@ -1,17 +1,12 @@
 """The socket. It stays bound through silence, since the kernel answers for a closed port."""
 
-import fcntl
 import ipaddress
 import socket
-import sys
-import termios
-import time
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 from urllib.parse import urlsplit
 
+from transport.backlog import Backlog
 from transport.contact import Address
 from transport.errors import TransportError
 
@@ -42,49 +37,6 @@ def is_literal(host: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def unsent_bytes(user_id: int, port: int | None = None) -> int:
-    """What the kernel still holds of a port's datagrams, for a slow device or an ARP answer.
-
-    Where the port is not known, or is not one of the user's, all of theirs count.
-    """
-    unsent = Counter[int | None]()
-    for table in ("udp", "udp6"):
-        with suppress(OSError):
-            for line in Path("/proc/net", table).read_text().splitlines()[1:]:
-                _, local, _, _, queues, _, _, owner, *_ = line.split()
-                if int(owner) == user_id:
-                    unsent[int(local[-4:], 16)] += int(queues.partition(":")[0], 16)
-    return unsent.get(port, unsent.total())
-
-
-class Backlog:
-    """A socket's datagrams that wait in the kernel for a slow device, in the kernel's own units."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._began_at, self._added, self._largest = 0.0, 0, 1
-
-    def seconds(self) -> float:
-        """Until they have left, at the pace kept since there were last none."""
-        if not (held := self._held()):
-            return 0.0
-        # Until one has left, the pace is taken to be the best that it could still prove to be.
-        gone = max(self._added - held, self._largest)
-        return held / gone * (time.monotonic() - self._began_at)
-
-    @contextmanager
-    def adding(self) -> Iterator[None]:
-        if not (before := self._held()):
-            self._began_at, self._added, self._largest = time.monotonic(), 0, 1
-        yield
-        added = max(0, self._held() - before)
-        self._added, self._largest = self._added + added, max(self._largest, added)
-
-    def _held(self) -> int:
-        answer = fcntl.ioctl(self._descriptor, termios.TIOCOUTQ, bytes(4))
-        return int.from_bytes(answer, sys.byteorder)
 
 
 class Port:

@@ -27,7 +27,7 @@ lazy from edge_agent.node.home import Home
 lazy from edge_agent.readers.levels import Meaning, level_from, read_levels
 lazy from edge_agent.settings import validated
 lazy from store.errors import StoreError
-lazy from transport.udp import unsent_bytes
+lazy from transport.backlog import unsent_bytes
 
 app = group("Order radio silence, or limit transmission.")
 

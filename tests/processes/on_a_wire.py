@@ -14,7 +14,7 @@ from edge_agent.steering import change_setting, set_paused
 from tests.processes.field import command, listening
 from tests.processes.wire import FAR, KERNEL_KINDS, Wire, install_firewall, on_the_vehicle, shell
 from tests.support import Bench, recipe_of, rows, slots, train, wait_for, weights
-from transport.udp import unsent_bytes
+from transport.backlog import unsent_bytes
 
 RECIPE = recipe_of("nn.Sequential(nn.Linear(8, 400), nn.Linear(400, 400), nn.Linear(400, 3))")
 SETTINGS = {
