@@ -4,8 +4,9 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import module_from_spec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -25,7 +26,8 @@ class Recipe:
     def __init__(self, stored: Mapping[str, str]) -> None:
         self.stored = dict(stored)
         self.origin = stored["origin"]
-        module = sys.modules[_MODULE] = ModuleType(_MODULE)
+        spec = ModuleSpec(_MODULE, SourceFileLoader(_MODULE, self.origin))
+        module = sys.modules[_MODULE] = module_from_spec(spec)
         module.__file__ = self.origin
         # Last on the path, so that a file beside the recipe cannot shadow a library.
         if (folder := str(Path(self.origin).parent)) not in sys.path:
