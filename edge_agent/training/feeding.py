@@ -54,7 +54,7 @@ class Feeder:
             try:
                 feeder = feeder.shaped_for(first)
                 feeder._try(model, *feeder.synthetic(SYNTHETIC_RECORDS))
-                if count == 3 and feeder._tells_grey_from_colour(model, first):
+                if count == 3 and form.channels and feeder._tells_grey_from_colour(model, first):
                     return replace(feeder, channels=0).shaped_for(first)
                 return feeder
             except BadInput as fault:
@@ -73,6 +73,17 @@ class Feeder:
             raise BadInput("the model takes whole numbers, and the records are not")
         self._try(model, self._cast(record[None]), self.targets(targets))
 
+    def require_alike(self, values: NDArray[Any], name: str) -> Tensor:
+        """Runs leave out a record of another shape than the first, and charge it all the same."""
+        with self.recipe.blamed(f"cannot prepare {name}"):
+            record = self.prepared(np.array(values))
+        if record.shape != self.shape:
+            raise BadInput(
+                f"{name} has the shape {list(record.shape)} and the first has "
+                f"{list(self.shape or ())}; the recipe's prepare() must make them alike"
+            )
+        return record
+
     def batch(self, inputs: Any, targets: NDArray[Any]) -> Batch:
         prepared, kept = self.inputs(inputs)
         return prepared, self.targets(targets[kept])
@@ -86,13 +97,10 @@ class Feeder:
             with suppress(Exception):
                 batched = torch.vmap(self.recipe.prepare, randomness="different")
                 return self._cast(batched(torch.tensor(inputs))), slice(None)
-        prepared, alike = {}, self
-        if self.form.encoding == "image" and not self.channels:
-            # Mixed folders are refused for such a model, but a home may hold one already.
-            alike = replace(self, channels=self.stored_as[0][0])
+        prepared = {}
         for index, values in enumerate(inputs):
             try:
-                prepared[index] = alike.prepared(values)
+                prepared[index] = self.prepared(values)
             except Exception:
                 continue
         kept = [index for index, record in prepared.items() if record.shape == self.shape]

@@ -24,7 +24,10 @@ Encoding = Literal["array", "image", "tensor"]
 
 @dataclass(frozen=True)
 class Form:
-    """`classes` are those that the targets counted when the block was added."""
+    """`classes` are those that the targets counted when the block was added.
+
+    `channels` is what every picture has, or 0 where they differ or the block does not say.
+    """
 
     encoding: Encoding
     input_dtype: str
@@ -32,6 +35,7 @@ class Form:
     target_dtype: str
     target_shape: tuple[int, ...]
     classes: tuple[str, ...] | None
+    channels: int = 0
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Form:

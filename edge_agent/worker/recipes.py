@@ -24,7 +24,6 @@ from edge_agent.relay import enrol as relay_enrol
 from edge_agent.tiers import Tier
 from edge_agent.training import weights
 from edge_agent.training.datasets import Dataset, read_dataset
-from edge_agent.training.feeding import Feeder
 from edge_agent.training.learner import RecipeLearner
 from edge_agent.training.recipe import Recipe
 from edge_agent.worker import due
@@ -75,9 +74,9 @@ def found(
     facts["columns"] = recipe.columns
     dataset = read_dataset(recipe, holdout, label, None) if holdout else None
     if dataset:
-        learner.clipper_for(learner.admit(dataset))
+        learner.clipper_for(feeder := learner.admit(dataset))
         facts["columns"] = dataset.columns or recipe.columns
-        form = dataset.form.to_stored()
+        form = feeder.form.to_stored()
         facts["holdout"] = {"file": _HOLDOUT_FILE, "form": form, "records": len(dataset)}
     encoded = dataset.encoded(range(len(dataset))) if dataset else None
     hub_enrol.found(home, settings, (layout, values, frozen), facts, authority, encoded)
@@ -120,23 +119,9 @@ def join(home: Home, grant_file: Path, recipe_file: Path, hub: str | None = None
 
 def _require_suited(learner: RecipeLearner, stock: Stock, refusal: str) -> None:
     try:
-        feeder = learner.fit(stock)
-        feeder.try_record(learner.model, *feeder.form.read(stock.path, [0]))
-        if feeder.form.encoding != "array":
-            _require_alike(feeder, stock)
+        learner.admit_stored(stock)
     except BadInput as fault:
         raise BadInput(f"{refusal}: {fault}") from None
-
-
-def _require_alike(feeder: Feeder, stock: Stock) -> None:
-    """Runs leave out records of another shape than the first, and charge them all the same."""
-    for position in sorted(set(range(stock.size)) - set(stock.vacated)):
-        (values,), _ = feeder.form.read(stock.path, [position])
-        if (shape := feeder.shaped_for(values).shape) != feeder.shape:
-            raise BadInput(
-                f"record {position + 1} has the shape {list(shape or ())} and the first has "
-                f"{list(feeder.shape or ())}; the recipe's prepare() must make them alike"
-            )
 
 
 def add_data(
@@ -151,13 +136,14 @@ def add_dataset(
     home: Home, learner: RecipeLearner, dataset: Dataset, source: str, tier: Tier | None
 ) -> dict[str, Any]:
     sample = range(min(len(dataset), SAMPLED_FOR_ADVICE))
-    advice = learner.admit(dataset).scaling_advice(dataset.inputs(sample), dataset.targets[sample])
+    feeder = learner.admit(dataset)
+    advice = feeder.scaling_advice(dataset.inputs(sample), dataset.targets[sample])
     with home.write() as tx:
         key = tx.fact("record_key")
         if dataset.columns:
             # Later files may have their columns in another order.
             tx.set_fact("columns", dataset.columns)
-    form = dataset.form.to_stored()
+    form = feeder.form.to_stored()
     return data.add(home, source, tier, form, dataset.hashes(key), dataset.encoded) | {
         "advice": advice
     }

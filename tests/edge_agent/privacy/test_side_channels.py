@@ -108,13 +108,22 @@ def test_a_model_that_takes_grey_or_colour_gets_pictures_as_they_are(tmp_path, m
         add_file(home, write_pictures(tmp_path / "mixed", first="L"))
 
 
-@pytest.mark.parametrize(("first", "others", "rows"), [("L", "RGB", 6), ("RGB", "L", 18)])
-def test_a_mixed_block_that_is_already_stored_is_fed_whole(tmp_path, first, others, rows):
-    home = Bench(tmp_path, BY_ROWS).agent()
-    with pytest.MonkeyPatch.context() as earlier_release:
-        earlier_release.setattr(Feeder, "_tells_grey_from_colour", lambda *_: False)
-        add_file(home, write_pictures(tmp_path / "mixed", first=first, others=others))
-    assert fed(home)[0].shape == (4, rows, 6)
+@pytest.mark.parametrize("says_so", [True, False])
+def test_the_first_picture_of_a_mixed_block_does_not_decide_for_the_others(tmp_path, says_so):
+    bench, batches = Bench(tmp_path, BY_ROWS), []
+    for first in ("L", "RGB"):
+        home = bench.agent(first)
+        with pytest.MonkeyPatch.context() as earlier_release:
+            earlier_release.setattr(Feeder, "_tells_grey_from_colour", lambda *_: False)
+            add_file(home, write_pictures(tmp_path / f"{first}-pictures", first=first))
+        if not says_so:
+            with home.write() as tx:
+                (block,) = tx.all(schema.blocks)
+                form = {key: value for key, value in block.form.items() if key != "channels"}
+                tx.update(schema.blocks, {}, form=form)
+        batches += fed(home)
+    assert [each.shape for each in batches] == [(4, 18, 6)] * 2
+    assert torch.equal(*(each[1:] for each in batches))
 
 
 def test_a_model_that_averages_channels_takes_grey_and_colour_together(tmp_path):
