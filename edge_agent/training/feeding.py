@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from edge_agent.errors import BadInput
 from edge_agent.training.clipping.state import fixed_randomness
 from edge_agent.training.forms import Form
+from edge_agent.training.gpu.placing import is_about_a_type
 from edge_agent.training.recipe import Recipe
 
 Batch = tuple[Tensor, Tensor]
@@ -44,7 +45,7 @@ class Feeder:
         """Only the shape of the `first` record counts, or it would decide how all are fed."""
         weight = next(each for each in model.parameters() if each.is_floating_point())
         channels = (3, 1) if form.encoding == "image" else (0,)
-        faults = []
+        faults, gpu_fault = [], None
         for count, whole_inputs, whole_targets in product(channels, (False, True), (False, True)):
             if whole_targets and np.dtype(form.target_dtype).kind != "i":
                 continue
@@ -60,7 +61,12 @@ class Feeder:
             except BadInput as fault:
                 is_converted = bool(count) and count != len(first)
                 faults.append((whole_inputs, not whole_targets, is_converted, fault))
-        raise min(faults, key=lambda each: each[:-1])[-1]
+            except RuntimeError as error:
+                if not is_about_a_type(error):
+                    raise
+                gpu_fault = error
+        # Where no type suits the GPU, the CPU has the last word.
+        raise gpu_fault or min(faults, key=lambda each: each[:-1])[-1]
 
     def shaped_for(self, first: NDArray[Any]) -> Feeder:
         shape = tuple(self._prepared_or_blamed(first).shape)

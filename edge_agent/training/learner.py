@@ -253,7 +253,8 @@ def _in_doubt(dataset: Dataset, feeder: Feeder) -> Iterator[int]:
 
 
 def _gathered(parts: Sequence[_Judged]) -> _Judged:
-    return _Judged(*(torch.cat(column).float().cpu() for column in zip(*parts, strict=True)))
+    columns = zip(*parts, strict=True)
+    return _Judged(*(torch.cat([each.cpu() for each in column]).float() for column in columns))
 
 
 def _classes(output: Any, targets: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from edge_agent.training.clipping import layers, norms, recurrent
@@ -43,6 +44,9 @@ _RULES: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.rnn_tanh: partial(recurrent.layer, cell=recurrent.plain_cell(torch.tanh)),
     torch.rnn_relu: partial(recurrent.layer, cell=recurrent.plain_cell(torch.relu)),
 }
+
+# For what the rule leaves: a GPU's fused kernels have no backward pass under vmap.
+_unfused_attention = sdpa_kernel(SDPBackend.MATH)(functional.scaled_dot_product_attention)
 
 
 def gradients_in_one_pass(
@@ -95,6 +99,8 @@ class _ApplyRules(TorchFunctionMode):
                 return redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         elif func is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
             func = Tensor.reshape  # the model doesn't expect convolutions to put channels last
+        if func is functional.scaled_dot_product_attention:
+            func = _unfused_attention
         return func(*self._separate(args), **{k: self._separate(v) for k, v in kwargs.items()})
 
     def _separate(self, value: Any) -> Any:

@@ -10,6 +10,7 @@ from edge_agent.training.gpu.guards import guard_kernels
 
 # Few of the GPU's errors have a type of their own.
 _ABOUT_THE_GPU = re.compile("cuda|cudnn|cublas|cufft|same device", re.IGNORECASE)
+_ABOUT_A_TYPE = re.compile("not implemented for '|scalar type|input type", re.IGNORECASE)
 
 
 def best_device() -> torch.device:
@@ -33,6 +34,11 @@ def is_gpu_fault(error: BaseException) -> bool:
     return from_torch and bool(_ABOUT_THE_GPU.search(str(error))) and torch.cuda.is_available()
 
 
+def is_about_a_type(error: BaseException) -> bool:
+    """A GPU names itself when given whole numbers for floats, though a CPU may refuse them too."""
+    return bool(_ABOUT_A_TYPE.search(str(error)))
+
+
 def raise_if_machine_fault(error: BaseException) -> None:
     """Such an error must not be blamed on a record or a recipe, nor decide a gradient's path."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or is_gpu_fault(error):
@@ -53,11 +59,12 @@ def _guards() -> torch.library.Library:
 
 
 def _keep_from_cudnn(layer: nn.RNNBase) -> None:
-    """Where cuDNN's has no backward pass, as in eval mode, or would hide its dropout's state."""
+    """Its kernels have no backward pass in eval mode, hide their dropout's state, and refuse a
+    first state that is not contiguous."""
     was_enabled = torch.backends.cudnn.enabled
 
     def before(*_: object) -> None:
-        torch.backends.cudnn.enabled = was_enabled and layer.training and not layer.dropout
+        torch.backends.cudnn.enabled = False
 
     def after(*_: object) -> None:
         torch.backends.cudnn.enabled = was_enabled

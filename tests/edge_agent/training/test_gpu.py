@@ -1,5 +1,6 @@
 """What a GPU needs besides the other tests here, which all run on one where there is one."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -7,6 +8,7 @@ from torch.nn import functional as F
 
 from edge_agent.launch import in_worker
 from edge_agent.training.gpu.guards import guard_kernels
+from edge_agent.worker import recipes
 from tests.edge_agent.training.clipping import zoo
 from tests.edge_agent.training.clipping.zoo import DEVICE, Case, relative_error
 from tests.support import Bench, blobs, recipe_of, rows, train
@@ -101,6 +103,30 @@ def test_a_run_that_fails_on_the_gpu_is_finished_on_the_cpu(tmp_path, fault, cap
     assert in_worker(home, "train")["steps"] == 12
     assert "Working on the CPU" in capfd.readouterr().err
     assert len(rows(home, "charges")) == 1
+
+
+AS_A_GPU_REFUSES = """
+def loss(out, y):
+    if {refused}:
+        raise NotImplementedError("nll_loss_cuda_kernel not implemented for 'Float'")
+    return nn.functional.cross_entropy(out, y, reduction="none")
+"""
+
+
+def test_a_type_that_the_gpu_refuses_is_its_fault_only_if_no_other_suits(tmp_path, monkeypatch):
+    def add(name, refused):
+        recipe = recipe_of("nn.Linear(8, 3)", AS_A_GPU_REFUSES.format(refused=refused))
+        home, (x, y) = Bench(tmp_path / name, recipe).agent(), blobs(100)
+        np.savez(path := tmp_path / "records.npz", x=x, y=y)
+        learner = recipes.learner_of(home)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_available", lambda: True)
+            return recipes.add_data(home, learner, path, None)
+
+    assert add("floats", "y.is_floating_point()")["added"] == 100
+    with pytest.raises(RuntimeError) as raised:
+        add("all", "True")
+    assert "cuda" in str(raised.value).lower()
 
 
 def test_a_recipe_cannot_lower_the_precision_as_it_loads(tmp_path):

@@ -56,10 +56,12 @@ def test_anything_else_is_not_however_close_its_gradients(name):
 
 
 def test_dropout_equals_autograd_under_the_same_masks():
-    case = Case(lambda: zoo.headed(nn.Linear(6, 40), nn.Tanh(), nn.Dropout(0.3)))
+    # In place as the chain's is, since a GPU draws other masks when it is not.
+    layers = nn.Linear(6, 40), nn.Tanh(), nn.Linear(40, 40), nn.Dropout(0.3, inplace=True)
+    case = Case(lambda: zoo.headed(*layers))
     model, clipper = case.prepare()
     assert clipper.chain
-    assert model[2].training
+    assert model[3].training
     clipper.pads = False
     inputs, targets = case.batch(9)
     torch.manual_seed(1)

@@ -44,7 +44,8 @@ def test_the_sum_equals_autograd_one_record_at_a_time(name):
 def test_a_chunk_of_one_record_stays_on_the_fast_path(name, monkeypatch):
     _, clipper = CASES[name].prepare()
     monkeypatch.delattr(type(clipper), "_add_one_at_a_time")
-    assert clipper.clipped_sum(*CASES[name].batch(1), 1e-3).norm() == pytest.approx(1e-3, rel=0.02)
+    found = clipper.clipped_sum(*CASES[name].batch(1), 1e-3)
+    assert float(found.norm()) == pytest.approx(1e-3, rel=0.02)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -174,7 +175,7 @@ def test_a_transformer_with_dropout_takes_one_pass_and_stays_bounded():
     model, clipper = case.prepare()
     assert clipper.name == "one pass", clipper.reason
     assert all(module.training for module in model.modules())
-    assert clipper.clipped_sum(*case.batch(1), 0.01).norm() == pytest.approx(0.01, rel=1e-3)
+    assert float(clipper.clipped_sum(*case.batch(1), 0.01).norm()) == pytest.approx(0.01, rel=1e-3)
 
 
 def test_a_bare_squeeze_works_on_one_record():
