@@ -22,7 +22,6 @@ from edge_agent.training.recipe import Recipe
 Batch = tuple[Tensor, Tensor]
 
 SYNTHETIC_RECORDS = 4
-_LARGE_INPUT = 30
 _LUMINANCE = (0.299, 0.587, 0.114)
 
 
@@ -142,19 +141,6 @@ class Feeder:
             targets = np.array([now.index(name) for name in then])[targets]
         wanted = torch.int64 if self.whole_targets else self.float_type
         return torch.from_numpy(targets).to(self.device, wanted)
-
-    def scaling_advice(self, inputs: Any, targets: NDArray[Any]) -> str | None:
-        """Clipped steps cannot make up for large inputs, and the budget would go for nothing."""
-        batch = self.batch(inputs, targets)[0]
-        if self.whole_inputs or not len(batch):
-            return None
-        size = float(batch.abs().median(0).values.max())
-        advice = f"Some inputs are about {size:,.0f}, and little is learned unless they are near 1."
-        return (
-            f"{advice} Scale them by constants in the recipe's prepare()."
-            if size > _LARGE_INPUT
-            else None
-        )
 
     def synthetic(self, count: int) -> Batch:
         """Made-up records with the real ones' shapes and types, and nothing else of them."""

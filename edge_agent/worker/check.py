@@ -19,6 +19,7 @@ from edge_agent.privacy import ledger
 from edge_agent.privacy.randomness import Randomness
 from edge_agent.settings import Settings
 from edge_agent.training.learner import RecipeLearner
+from edge_agent.training.scaling import scaling_advice
 from edge_agent.worker.recipes import SAMPLED_FOR_ADVICE
 from scheduler.units import DAY, format_duration, format_size
 from store import schema
@@ -76,7 +77,7 @@ def _training(home: Home, learner: RecipeLearner, figures: dict[str, Any]) -> It
         )
 
     feeder, first = learner.fit(stocks[0]), range(min(stocks[0].size, SAMPLED_FOR_ADVICE))
-    if scaling := feeder.scaling_advice(*feeder.form.read(stocks[0].path, first)):
+    if scaling := scaling_advice(learner.model, feeder, *feeder.form.read(stocks[0].path, first)):
         yield "data", None, scaling
 
     batch = settings.training.batch_size

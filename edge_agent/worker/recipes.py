@@ -26,6 +26,7 @@ from edge_agent.training import weights
 from edge_agent.training.datasets import Dataset, read_dataset
 from edge_agent.training.learner import RecipeLearner
 from edge_agent.training.recipe import Recipe
+from edge_agent.training.scaling import scaling_advice
 from edge_agent.worker import due
 from store import models, schema
 
@@ -137,7 +138,7 @@ def add_dataset(
 ) -> dict[str, Any]:
     sample = range(min(len(dataset), SAMPLED_FOR_ADVICE))
     feeder = learner.admit(dataset)
-    advice = feeder.scaling_advice(dataset.inputs(sample), dataset.targets[sample])
+    advice = scaling_advice(learner.model, feeder, dataset.inputs(sample), dataset.targets[sample])
     with home.write() as tx:
         key = tx.fact("record_key")
         if dataset.columns:

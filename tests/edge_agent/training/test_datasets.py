@@ -209,6 +209,22 @@ def test_inputs_too_large_to_learn_from_are_pointed_out(bench):
     assert "about 1,80" in bench.add(home, x + np.eye(8)[3] * 1803, y)["advice"]
 
 
+@pytest.mark.parametrize(
+    ("error", "is_pointed_out"),
+    [
+        ("(out[:, 0] - y) ** 2", True),
+        ("(out[:, 0] - y).abs()", True),
+        ("(out[:, 0] - y / 1000) ** 2", False),
+        ("nn.functional.cross_entropy(out, y.long() % 3, reduction='none')", False),
+    ],
+)
+def test_so_are_labels_that_the_loss_leaves_too_large(tmp_path, error, is_pointed_out):
+    bench = Bench(tmp_path, recipe_of("nn.Linear(8, 3)", f"def loss(out, y): return {error}"))
+    x, y = blobs(50)
+    advice = bench.add(bench.agent(), x, y + 4500)["advice"] or ""
+    assert ("labels are about 4,50" in advice) == is_pointed_out
+
+
 @pytest.mark.parametrize("body", ["record.log()", "record.log() if record.sum() > 0 else record"])
 def test_a_record_that_prepare_spoils_is_named(tmp_path, body):
     bench = Bench(tmp_path, recipe_of("nn.Linear(8, 3)", f"def prepare(record): return {body}"))
