@@ -115,7 +115,8 @@ def read_dataset(
         targets = targets.reshape(-1)
     dtype, shape = (sources.dtype.str, sources.shape[1:]) if encoding == "array" else ("", ())
     classes = tuple(recipe.classes) if recipe.classes else None
-    form = Form(encoding, dtype, shape, targets.dtype.str, targets.shape[1:], classes)
+    target = targets.dtype.str, targets.shape[1:]
+    form = Form(encoding, dtype, shape, *target, classes, keeps_grey=encoding == "image")
     return Dataset(form, sources, targets, columns)
 
 

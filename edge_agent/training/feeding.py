@@ -54,7 +54,7 @@ class Feeder:
             try:
                 feeder = feeder.shaped_for(first)
                 feeder._try(model, *feeder.synthetic(SYNTHETIC_RECORDS))
-                if count == 3 and form.channels and feeder._tells_grey_from_colour(model, first):
+                if count == 3 and form.keeps_grey and feeder._tells_grey_from_colour(model, first):
                     return replace(feeder, channels=0).shaped_for(first)
                 return feeder
             except BadInput as fault:

@@ -26,7 +26,7 @@ Encoding = Literal["array", "image", "tensor"]
 class Form:
     """`classes` are those that the targets counted when the block was added.
 
-    `channels` is what every picture has, or 0 where they differ or the block does not say.
+    Without `keeps_grey`, the pictures were checked only as colour, and must be fed that way.
     """
 
     encoding: Encoding
@@ -35,7 +35,7 @@ class Form:
     target_dtype: str
     target_shape: tuple[int, ...]
     classes: tuple[str, ...] | None
-    channels: int = 0
+    keeps_grey: bool = False
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Form:

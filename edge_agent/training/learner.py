@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -122,10 +121,7 @@ class RecipeLearner:
         return self._score(self.model, values, batches)
 
     def admit(self, dataset: Dataset) -> Feeder:
-        """Raises BadInput, naming the record, unless the model can take every one.
-
-        The feeder's form is the one to store.
-        """
+        """Raises BadInput, naming the record, unless the model can take every one."""
         feeder = self._fit_to_first(dataset.form, dataset.inputs([0]), dataset.targets[:1])
         if self.recipe.own_loss is None and feeder.whole_targets:
             outputs = self._outputs(feeder).shape[1]
@@ -136,14 +132,11 @@ class RecipeLearner:
                 raise BadInput(f"unknown label {worst}: the model's classes are 0 to {outputs - 1}")
         if dataset.form.encoding == "array" and self.recipe.prepare is None:
             return feeder
-        form = feeder.form
         for index in _in_doubt(dataset, feeder):
             (values,), name = dataset.inputs([index]), dataset.name(index)
             if not feeder.require_alike(values, name).isfinite().all():
                 raise BadInput(f"{name} is not finite after the recipe's prepare()")
-            if form.channels and len(values) != form.channels:
-                form = dataset.form
-        return replace(feeder, form=form)
+        return feeder
 
     def admit_stored(self, stock: Stock) -> None:
         """As `admit`, for records that came in under another recipe."""
@@ -155,9 +148,6 @@ class RecipeLearner:
                 feeder.require_alike(values, f"record {position + 1}")
 
     def _fit_to_first(self, form: Form, inputs: Any, targets: NDArray[Any]) -> Feeder:
-        """As if all pictures had the first one's channels, so that a mix shows where it matters."""
-        if form.encoding == "image":
-            form = replace(form, channels=len(inputs[0]))
         feeder = Feeder.fit(self.recipe, self.model, form, inputs[0])
         feeder.try_record(self.model, inputs, targets)
         return feeder

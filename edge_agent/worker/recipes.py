@@ -75,9 +75,9 @@ def found(
     facts["columns"] = recipe.columns
     dataset = read_dataset(recipe, holdout, label, None) if holdout else None
     if dataset:
-        learner.clipper_for(feeder := learner.admit(dataset))
+        learner.clipper_for(learner.admit(dataset))
         facts["columns"] = dataset.columns or recipe.columns
-        form = feeder.form.to_stored()
+        form = dataset.form.to_stored()
         facts["holdout"] = {"file": _HOLDOUT_FILE, "form": form, "records": len(dataset)}
     encoded = dataset.encoded(range(len(dataset))) if dataset else None
     hub_enrol.found(home, settings, (layout, values, frozen), facts, authority, encoded)
@@ -144,7 +144,7 @@ def add_dataset(
         if dataset.columns:
             # Later files may have their columns in another order.
             tx.set_fact("columns", dataset.columns)
-    form = feeder.form.to_stored()
+    form = dataset.form.to_stored()
     return data.add(home, source, tier, form, dataset.hashes(key), dataset.encoded) | {
         "advice": advice
     }

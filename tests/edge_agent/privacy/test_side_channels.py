@@ -108,22 +108,31 @@ def test_a_model_that_takes_grey_or_colour_gets_pictures_as_they_are(tmp_path, m
         add_file(home, write_pictures(tmp_path / "mixed", first="L"))
 
 
-@pytest.mark.parametrize("says_so", [True, False])
-def test_the_first_picture_of_a_mixed_block_does_not_decide_for_the_others(tmp_path, says_so):
+def test_the_first_picture_of_an_earlier_releases_block_does_not_decide_for_the_others(tmp_path):
     bench, batches = Bench(tmp_path, BY_ROWS), []
     for first in ("L", "RGB"):
         home = bench.agent(first)
         with pytest.MonkeyPatch.context() as earlier_release:
             earlier_release.setattr(Feeder, "_tells_grey_from_colour", lambda *_: False)
             add_file(home, write_pictures(tmp_path / f"{first}-pictures", first=first))
-        if not says_so:
-            with home.write() as tx:
-                (block,) = tx.all(schema.blocks)
-                form = {key: value for key, value in block.form.items() if key != "channels"}
-                tx.update(schema.blocks, {}, form=form)
+        with home.write() as tx:
+            (block,) = tx.all(schema.blocks)
+            form = {key: value for key, value in block.form.items() if key != "keeps_grey"}
+            tx.update(schema.blocks, {}, form=form)
         batches += fed(home)
     assert [each.shape for each in batches] == [(4, 18, 6)] * 2
     assert torch.equal(*(each[1:] for each in batches))
+
+
+def test_one_colour_picture_does_not_turn_the_others_to_colour(tmp_path):
+    model = "nn.Sequential(nn.Flatten(), nn.Linear(36, 2))"
+    summing = "def prepare(picture): return picture.sum(0)"
+    bench, others = Bench(tmp_path, recipe_of(model, summing, "CLASSES = ['cat', 'dog']")), []
+    for first in ("RGB", "L"):
+        home = bench.agent(first)
+        add_file(home, write_pictures(tmp_path / f"{first}-pictures", first=first, others="L"))
+        others.append(fed(home)[0][1:])
+    assert torch.equal(*others)
 
 
 def test_a_model_that_averages_channels_takes_grey_and_colour_together(tmp_path):
