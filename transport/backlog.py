@@ -1,16 +1,20 @@
 """Datagrams that wait in the kernel for a slow device. They leave whatever the orders."""
 
 import fcntl
+import math
 import sys
 import termios
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections import Counter, deque
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-# A slow pace is forgotten by halves, or one stall would close the end of every later window.
-_HALF_LIFE_SECONDS = 30.0
+_SLOWEST_PACE = 8 / 2400  # seconds a byte
+_BYTES_TIMED = 10_000
+_REMEMBERED_SECONDS = 60.0
+_MARGIN = 1.5  # A radio may slow down further.
 
 
 def unsent_bytes(user_id: int, port: int | None = None) -> int:
@@ -28,35 +32,64 @@ def unsent_bytes(user_id: int, port: int | None = None) -> int:
     return unsent.get(port, unsent.total())
 
 
+class _Queued(NamedTuple):
+    size: int
+    charge: int  # what it adds to the kernel's count, which is of memory and not of bytes
+    sent_at: float
+
+
 class Backlog:
-    """Times a socket's own queue, whose length is in the kernel's units."""
+    """Times a socket's own queue. A device that lags counts as slow until it proves faster."""
 
     def __init__(self, descriptor: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._descriptor, self._clock = descriptor, clock
-        self._began_at, self._added, self._largest = 0.0, 0, 1
-        self._seconds_each, self._timed_at = 0.0, clock()
+        self._queue: deque[_Queued] = deque()
+        self._charged = self._sent = self._gone = 0
+        # When a datagram was last seen waiting at the front, and the bytes sent up to its end.
+        self._sightings: deque[tuple[float, int]] = deque()
+        self._pace = _SLOWEST_PACE
 
-    def seconds(self) -> float:
-        """Until a datagram sent now has left, at the slowest recent pace.
+    def note_sent(self, size: int) -> None:
+        held = self._held()
+        charge = max(0, held - self._charged)
+        self._queue.append(_Queued(size, charge, self._clock()))
+        self._charged, self._sent = self._charged + charge, self._sent + size
+        self._shorten_to(held)
 
-        The pace outlasts the queue: a radio that has just caught up is no faster than it was.
-        """
-        held, now = self._held(), self._clock()
-        self._seconds_each *= 0.5 ** ((now - self._timed_at) / _HALF_LIFE_SECONDS)
-        self._timed_at = now
-        if held:
-            # Until one has left, the pace is taken to be the best that it could still prove to be.
-            gone = max(1, (self._added - held) / self._largest)
-            self._seconds_each = max(self._seconds_each, (now - self._began_at) / gone)
-        return (held / self._largest + 1) * self._seconds_each
+    def seconds(self, size: int) -> float:
+        """To allow for these bytes to leave, if sent now. Nothing, while the device keeps up."""
+        self._shorten_to(self._held())
+        self._look(now := self._clock())
+        if not self._sightings:
+            self._pace = _SLOWEST_PACE
+            return 0.0
+        # A shaper has no credit while one waits, so what followed that one went at its real pace.
+        seen_at, end = self._sightings[0]
+        proven = (now - seen_at) / (self._gone - end) if self._gone > end else math.inf
+        if self._queue:
+            front = self._queue[0]
+            self._pace = min(proven, max(_SLOWEST_PACE, (now - front.sent_at) / front.size))
+        else:
+            # Neither standing idle nor a stall that is over makes a radio slower.
+            self._pace = min(proven, _SLOWEST_PACE, self._pace)
+        return _MARGIN * self._pace * (self._sent - self._gone + size)
 
-    @contextmanager
-    def adding(self) -> Iterator[None]:
-        if not (before := self._held()):
-            self._began_at, self._added = self._clock(), 0
-        yield
-        added = max(0, self._held() - before)
-        self._added, self._largest = self._added + added, max(self._largest, added)
+    def _look(self, now: float) -> None:
+        sightings = self._sightings
+        if sightings and now - sightings[-1][0] > _REMEMBERED_SECONDS:
+            sightings.clear()
+        if self._queue:
+            end = self._gone + self._queue[0].size
+            if sightings and sightings[-1][1] == end:
+                sightings.pop()
+            sightings.append((now, end))
+        while len(sightings) > 1 and self._gone - sightings[1][1] >= _BYTES_TIMED:
+            sightings.popleft()
+
+    def _shorten_to(self, held: int) -> None:
+        while self._queue and self._charged - self._queue[0].charge >= held:
+            size, charge, _ = self._queue.popleft()
+            self._charged, self._gone = self._charged - charge, self._gone + size
 
     def _held(self) -> int:
         answer = fcntl.ioctl(self._descriptor, termios.TIOCOUTQ, bytes(4))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 from transport.backlog import Backlog
-from transport.contact import Address
+from transport.contact import IP_UDP_HEADER_BYTES, Address
 from transport.errors import TransportError
 
 _LARGEST_DATAGRAM = 65_535
@@ -74,8 +74,9 @@ class Port:
         if self._family == socket.AF_INET6 and ":" not in host:
             host = f"::ffff:{host}"
         # A modem that is down or a full buffer is loss like any other, which the link repairs.
-        with suppress(OSError), self.backlog.adding():
+        with suppress(OSError):
             self._socket.sendto(datagram, (host, port))
+            self.backlog.note_sent(len(datagram) + IP_UDP_HEADER_BYTES)
 
     def receive(self) -> Iterator[tuple[bytes, Address]]:
         """What has arrived, but not so much that a flood could keep the caller from its work."""

@@ -12,8 +12,6 @@ from transport.link import IP_UDP_HEADER_BYTES, Address
 # A resolver goes on asking for this long, and cannot be stopped.
 LOOKUP_SECONDS = 3.0
 _LOOKUP_BYTES = 400
-# The time that the kernel's queue will take is an estimate, and a radio may slow down further.
-_BACKLOG_MARGIN = 4
 
 
 class Gate:
@@ -23,7 +21,7 @@ class Gate:
         self,
         home: Home,
         emit: Callable[[bytes, Address], None],
-        backlog_seconds: Callable[[], float] = lambda: 0.0,
+        backlog_seconds: Callable[[int], float] = lambda _: 0.0,
     ) -> None:
         self._home = home
         self._emit = emit
@@ -65,7 +63,7 @@ class Gate:
 
     def _admit(self, window: Window | None, size: int, rate_bps: float, lasting: float) -> bool:
         """Decide, and count the bytes before they go."""
-        lasting += _BACKLOG_MARGIN * self._backlog_seconds()
+        lasting += self._backlog_seconds(size)
         orders = self._home.orders.read().orders
         now, level = orders.anchor, orders.level
         if level.mode == Mode.SILENT or (lasting and _silence_within(orders, lasting)):

@@ -44,7 +44,7 @@ class Node:
         role: Role,
         emit: Callable[[bytes, Address], None],
         resolve: Callable[[str], str],
-        backlog_seconds: Callable[[], float] = lambda: 0.0,
+        backlog_seconds: Callable[[int], float] = lambda _: 0.0,
     ) -> None:
         self._home = home
         self._role = role

@@ -1,67 +1,77 @@
-"""A local socket pair is a real kernel queue, which drains only when the test reads from it."""
+"""A local socket pair is a real kernel queue. A radio drains it here, on a made-up clock."""
 
 import socket
+from collections import deque
+from itertools import product
 
 import pytest
 
 from transport.backlog import Backlog
+from transport.peer import RETRY_SECONDS
+
+SIZE, HELLO = 1250, 100
 
 
 class Radio:
-    def __init__(self, near, far):
-        self.near, self.far, self.now = near, far, 0.0
-        self.backlog = Backlog(near.fileno(), lambda: self.now)
+    """`credit` is the bytes that it can save up while idle, as a traffic shaper does."""
 
-    def queue(self, count):
-        for _ in range(count):
-            with self.backlog.adding():
-                self.near.send(bytes(1200))
+    def __init__(self, rate, credit=0, stall=(0, 0)):
+        self.rate, self.credit, self.stall = rate, credit, stall
+        self.now, self.paid_until, self.left_at, self.waiting = 0.0, -1e9, [], deque()
 
-    def transmit(self, count, seconds_each):
-        """Returns the last estimate."""
-        for _ in range(count):
-            self.now += seconds_each
-            self.far.recv(2000)
-            estimate = self.backlog.seconds()
-        return estimate
+    def fill_window(self, seconds, stated_rate, hellos=1):
+        """Sends as the link and the gate do, and returns when each datagram left."""
+        near, far = socket.socketpair(type=socket.SOCK_DGRAM)
+        with near, far:
+            near.setblocking(False)
+            backlog = Backlog(near.fileno(), lambda: self.now)
+            while True:
+                size = HELLO if len(self.left_at) < hellos else SIZE
+                if self.now + (airtime := 8 * size / stated_rate) > seconds:
+                    return self.left_at
+                self._drain(far)
+                if self.now + backlog.seconds(size) >= seconds:
+                    self.now += RETRY_SECONDS
+                    continue
+                if len(self.waiting) < 10:  # The link waits for answers.
+                    near.send(bytes(size))
+                    self._schedule(size)
+                    self._drain(far)
+                    backlog.note_sent(size)
+                self.now += airtime
 
+    def _schedule(self, size):
+        begins = max(self.paid_until, self.now - 8 * self.credit / self.rate)
+        self.paid_until = begins + 8 * size / self.rate
+        if self.stall[0] <= max(self.now, self.paid_until) < self.stall[1]:
+            self.paid_until = self.stall[1]
+        self.left_at.append(max(self.now, self.paid_until))
+        self.waiting.append(self.left_at[-1])
 
-@pytest.fixture
-def radio():
-    near, far = socket.socketpair(type=socket.SOCK_DGRAM)
-    with near, far:
-        yield Radio(near, far)
-
-
-def test_a_device_that_keeps_up_costs_no_time(radio):
-    for _ in range(3):
-        radio.queue(1)
-        assert radio.transmit(1, 5.0) == 0
-
-
-def test_a_new_datagram_waits_for_those_ahead_and_for_itself(radio):
-    radio.queue(5)
-    assert radio.transmit(2, 0.5) == pytest.approx(4 * 0.5)
-
-
-def test_a_radio_that_has_caught_up_is_still_slow(radio):
-    radio.queue(3)
-    assert radio.transmit(3, 0.5) == pytest.approx(0.5, rel=0.05)
-    radio.queue(4)
-    assert radio.backlog.seconds() == pytest.approx(5 * 0.5, rel=0.05)
+    def _drain(self, far):
+        while self.waiting and self.waiting[0] <= self.now:
+            self.waiting.popleft()
+            far.recv(SIZE)
 
 
-def test_datagrams_that_go_on_saved_credit_do_not_hide_the_pace(radio):
-    radio.queue(3)
-    radio.transmit(3, 0.5)
-    radio.queue(3)
-    assert radio.transmit(2, 0.001) == pytest.approx(2 * 0.5, rel=0.05)
+@pytest.mark.parametrize("rate", [2400, 9600, 24_000, 200_000])
+@pytest.mark.parametrize("credit", [0, 1600, 30_000])
+def test_nothing_leaves_late_on_a_radio_that_is_slower_than_stated(rate, credit):
+    for tenths, stated_rate, hellos in product(range(70, 450, 19), (256e3, 2e6), (0, 1, 9)):
+        left_at = Radio(rate, credit).fill_window(tenths / 10, stated_rate, hellos)
+        assert max(left_at) < tenths / 10, (tenths, stated_rate, hellos)
 
 
-def test_a_stall_counts_while_it_lasts_and_is_then_forgotten(radio):
-    radio.queue(2)
-    radio.now += 3600
-    assert radio.backlog.seconds() == pytest.approx(3 * 3600)
-    radio.transmit(2, 0.001)
-    radio.now += 600
-    assert radio.backlog.seconds() < 0.01
+@pytest.mark.parametrize("stated_share", [0.9, 1.02, 10])
+@pytest.mark.parametrize(("rate", "seconds"), [(2400, 120), (9600, 40), (1e6, 20)])
+def test_most_of_a_window_is_used(rate, seconds, stated_share):
+    sent = len(Radio(rate).fill_window(seconds, rate * stated_share)) * SIZE
+    assert sent > 0.8 * min(1, stated_share) * rate / 8 * seconds
+
+
+@pytest.mark.parametrize("stall", [(0, 5.5), (3, 23), (10, 60)])
+@pytest.mark.parametrize("rate", [64_000, 1e7])
+def test_sending_goes_on_after_a_stall(stall, rate):
+    left_at = Radio(rate, stall=stall).fill_window(80, 16_000)
+    assert 78 < max(left_at) < 80
+    assert sum(each > stall[1] for each in left_at) * SIZE > 0.9 * 2000 * (80 - stall[1])
