@@ -130,19 +130,28 @@ def test_silence_on_a_radio_that_is_slower_than_its_window_says(vehicle, wire):
     assert wire.seen()[0]["udp"] == before["udp"]
 
 
-@pytest.mark.parametrize("edge", ["silence", pytest.param("window", marks=pytest.mark.long)])
-def test_a_slow_radio_has_sent_everything_by_a_time_that_was_known(vehicle, wire, edge):
-    shell("tc -n vehicle qdisc add dev radio0 root tbf rate 24kbit burst 1600 limit 1mb")
+@pytest.mark.parametrize(
+    ("edge", "rate", "seconds"),
+    [
+        ("silence", "24kbit", 9),
+        pytest.param("window", "24kbit", 14, marks=pytest.mark.long),
+        pytest.param("silence", "2400bit", 30, marks=pytest.mark.long),
+    ],
+)
+def test_a_slow_radio_has_sent_everything_by_a_time_that_was_known(
+    vehicle, wire, edge, rate, seconds
+):
+    shell(f"tc -n vehicle qdisc add dev radio0 root tbf rate {rate} burst 1600 limit 1mb")
     vehicle.start()
     now = int(time.time())
-    ends_at, when = now + 9, ["--start", str(now), "--end", str(now + 9)]
+    ends_at, when = now + seconds, ["--start", str(now), "--end", str(now + seconds)]
     if edge == "silence":
         vehicle.command("emcon", "set", "silent", "--from", str(ends_at), "--for", "1h")
         when = ["--always"]
     vehicle.command("window", "add", *when, "--rate", "256kbit")
     time.sleep(max(0, ends_at - time.time()))
     before = wire.seen()[0]["udp"]
-    time.sleep(QUIET_SECONDS)
+    time.sleep(2 * QUIET_SECONDS)
     print(f"{before} datagrams before the {edge}'s edge, {wire.seen()[0]['udp'] - before} after")
     assert wire.seen()[0]["udp"] == before > 0
     assert vehicle.update_state() == "waiting"
