@@ -80,8 +80,7 @@ class Feeder:
 
     def require_alike(self, values: NDArray[Any], name: str) -> Tensor:
         """Runs leave out a record of another shape than the first, and charge it all the same."""
-        with self.recipe.blamed(f"cannot prepare {name}"):
-            record = self.prepared(np.array(values))
+        record = self._prepared_or_blamed(values, f"cannot prepare {name}")
         if record.shape != self.shape:
             raise BadInput(
                 f"{name} has the shape {list(record.shape)} and the first has "
@@ -161,8 +160,10 @@ class Feeder:
     def _cast(self, inputs: Tensor) -> Tensor:
         return inputs.to(self.device, torch.int64 if self.whole_inputs else self.float_type)
 
-    def _prepared_or_blamed(self, values: NDArray[Any]) -> Tensor:
-        with self.recipe.blamed("failed in prepare()"):
+    def _prepared_or_blamed(
+        self, values: NDArray[Any], failure: str = "failed in prepare()"
+    ) -> Tensor:
+        with self.recipe.blamed(failure):
             return self.prepared(np.array(values))
 
     def _try(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> None:
