@@ -134,7 +134,7 @@ def test_silence_on_a_radio_that_is_slower_than_its_window_says(vehicle, wire):
     ("edge", "rate", "seconds"),
     [
         ("silence", "24kbit", 9),
-        pytest.param("window", "24kbit", 14, marks=pytest.mark.long),
+        pytest.param("window", "24kbit", 9, marks=pytest.mark.long),
         pytest.param("silence", "2400bit", 30, marks=pytest.mark.long),
     ],
 )
